@@ -1,0 +1,320 @@
+"""Values as msgpack bytes. What goes in comes out equal and of the same type, or is refused.
+
+Encoders change some types in silence (a tuple to a list, a bytearray to bytes), so every type is checked
+here before one sees it. A value that msgpack lacks becomes an extension type, whose code is a stored format.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from gc import get_referents
+from itertools import chain, islice
+from operator import length_hint
+from reprlib import repr as brief
+from typing import Any, TypeAlias
+
+from msgspec.msgpack import Decoder, Encoder, Ext
+
+from rqlimit._errors import CorruptJob, UnstorableValue
+from rqlimit._leaves import LEAVES, Refusal
+from rqlimit._records import Form, form_of
+
+MAX_BYTES = 8 * 2**20
+MAX_DEPTH = 100
+
+Allowed: TypeAlias = Mapping[type, tuple[str, Form]]
+# A value, its name in errors, and a way to learn which classes its annotation names.
+Part: TypeAlias = tuple[Any, str, Callable[[], Allowed]]
+
+# It keeps no state between calls, so threads, signal handlers and finalizers can all share it.
+encode = Encoder().encode
+
+_FIXED = frozenset({type(None), bool, int, float})
+SCALARS = _FIXED | {str, bytes}
+_PLAIN = SCALARS | {list, dict}
+
+_RECORD = 0
+_SEQUENCES: dict[type, int] = {tuple: 1, set: 2, frozenset: 3}
+MAPPINGS: dict[type, int] = {dict: 4, OrderedDict: 5, Counter: 6}
+_DEQUE = 7
+
+_NOT_PLAIN = -1
+_UNSURE = -2
+_FEW = 24
+_SHALLOW = 8
+
+
+def pack(value: Any, what: str, max_bytes: int = MAX_BYTES) -> bytes:
+    """Store a value that has no annotation. Raises `UnstorableValue`, naming `what` and the path within it."""
+    return pack_plain(value, (value,), max_bytes) or pack_parts([(value, what, dict)], only, what, max_bytes)
+
+
+def unpack(data: bytes) -> Any:
+    """Read any stored value. A class instance comes out in its plain form: a dict, or an enum member's name."""
+    try:
+        return _decode_plain(data)
+    except Exception as error:
+        raise corrupt(error) from error
+
+
+def only(parts: list[Any]) -> Any:
+    return parts[0]
+
+
+def corrupt(error: Exception) -> CorruptJob:
+    if isinstance(error, CorruptJob):
+        return CorruptJob(*error.args)
+    return CorruptJob(
+        f"The stored bytes are not a value that rqlimit wrote ({type(error).__name__}: {error})."
+    )
+
+
+def pack_plain(whole: Any, values: Sequence[Any], max_bytes: int) -> bytes | None:
+    """Encode `whole` if the `values` in it need nothing but msgpack's own types, and fit."""
+    if 0 <= _plain_size(values, max_bytes) <= max_bytes:
+        try:
+            data = encode(whole)
+        except (OverflowError, UnicodeEncodeError):
+            return None
+        if len(data) <= max_bytes:
+            return data
+    return None
+
+
+def pack_parts(parts: Sequence[Part], join: Callable[[list[Any]], Any], what: str, max_bytes: int) -> bytes:
+    """Store several values, each under its own annotation, within one size. `join` gives the outer shape."""
+    try:
+        try:
+            data = _Writer(max_bytes, careful=False).write(parts, join)
+        except (OverflowError, UnicodeEncodeError):
+            data = _Writer(max_bytes, careful=True).write(parts, join)
+    except UnicodeEncodeError as error:
+        raise UnstorableValue(f"{what} cannot be stored: {error.object!a} is not a valid name.") from None
+    except RecursionError:
+        raise UnstorableValue(f"{what} is nested too deeply for what is left of Python's stack.") from None
+    if len(data) > max_bytes:
+        sizes = [len(_Writer(len(data), careful=True).write([part], only)) for part in parts]
+        culprit = parts[sizes.index(max(sizes))][1] if parts else what
+        raise UnstorableValue(f"{culprit} {_TooLarge(max_bytes).reason}")
+    return data
+
+
+def _plain_size(level: Sequence[Any], limit: int) -> int:
+    """A lower bound on the size of values made only of msgpack's own types; else _NOT_PLAIN or _UNSURE.
+
+    It goes a level at a time, so that the loops over a large value all run in C. A level is measured before
+    it is listed, which bounds the work on a value that holds itself, or the same list a billion times.
+    """
+    size = depth = 0
+    while True:
+        if len(level) <= _FEW:
+            nested: Any = []
+            for value in level:
+                kind = type(value)
+                if kind in _FIXED:
+                    continue
+                if kind is list or kind is dict:
+                    nested.append(value)
+                elif kind is not str and kind is not bytes:
+                    return _NOT_PLAIN
+                size += len(value)
+        else:
+            kinds = set(map(type, level))
+            if kinds <= _FIXED:
+                return size
+            if not kinds <= _PLAIN:
+                return _NOT_PLAIN
+            size += sum(map(length_hint, level))
+            nested = None if kinds <= SCALARS else level
+        if not nested:
+            return size
+        if size > limit or depth == _SHALLOW:
+            return size if depth < 2 else _UNSURE
+        depth += 1
+        # A list's items, and a dict's values and keys. It may leave out keys that are exactly `str`.
+        level = get_referents(*nested)
+
+
+class _TooLarge(Refusal):
+    def __init__(self, max_bytes: int) -> None:
+        limit = f"{max_bytes // 2**20} MiB" if max_bytes and not max_bytes % 2**20 else f"{max_bytes:,} bytes"
+        super().__init__(
+            f"is too large: the limit is {limit} in all. Store it elsewhere and pass a reference."
+        )
+
+
+class _Writer:
+    """Turns values into what the encoder stores unchanged, for one call.
+
+    Unless it is `careful`, it trusts each int to fit 64 bits and each str to be UTF-8, and the encoder raises
+    where that is wrong.
+    """
+
+    __slots__ = ("allowed", "careful", "find_allowed", "left", "max_bytes")
+
+    def __init__(self, max_bytes: int, *, careful: bool) -> None:
+        self.left = self.max_bytes = max_bytes
+        self.careful = careful
+
+    def write(self, parts: Sequence[Part], join: Callable[[list[Any]], Any]) -> bytes:
+        written = []
+        for value, what, self.find_allowed in parts:  # noqa: B020
+            self.allowed: Allowed = {}
+            try:
+                written.append(self.value(value, 0))
+            except Refusal as refusal:
+                raise UnstorableValue(_explain(refusal, what)) from None
+        return encode(join(written))
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise _TooLarge(self.max_bytes)
+
+    def value(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        if kind in SCALARS and _is_native(value):
+            self.spend(length_hint(value))
+            return value
+        if leaf := LEAVES.get(kind):
+            data = leaf.write(value)
+            self.spend(len(data))
+            return Ext(leaf.code, data)
+        if depth >= MAX_DEPTH:
+            raise Refusal(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+        if kind is list:
+            return self.items(value, value, depth)
+        if kind in MAPPINGS:
+            return self.mapping(value, value, depth)
+        if kind in _SEQUENCES:
+            return Ext(_SEQUENCES[kind], encode(self.items(value, value, depth)))
+        if kind is deque:
+            return Ext(_DEQUE, encode((self.items(value, value, depth), value.maxlen)))
+        if kind not in self.allowed:
+            self.allowed = self.find_allowed()
+            if kind not in self.allowed:
+                raise Refusal(_why_not(kind, self.allowed))
+        name, form = self.allowed[kind]
+        record = [name]
+        for part in form.take(value):
+            record.append(self.mapping(part, value, depth) if type(part) is dict else self.value(part, depth))
+        return Ext(_RECORD, encode(record))
+
+    def mapping(self, mapping: dict[Any, Any], owner: Any, depth: int) -> Any:
+        values = self.items(mapping.values(), owner, depth, mapping)
+        if type(mapping) is dict and not self.careful and SCALARS.issuperset(map(type, mapping)):
+            return dict(zip(mapping, values))  # noqa: B905 - the same length, and this is the hot loop
+        return Ext(MAPPINGS[type(mapping)], encode((self.items(mapping.keys(), owner, depth), values)))
+
+    def items(self, items: Collection[Any], owner: Any, depth: int, keys: Any = None) -> list[Any]:
+        self.spend(len(items))
+        values = list(items)
+        careful = self.careful
+        if len(values) > _FEW and not careful and depth < MAX_DEPTH - _SHALLOW - 1:
+            size = _plain_size(values, self.left)
+            if size >= 0:
+                self.spend(size)
+                return values
+            # Without this, each level of a cycle would be measured again.
+            self.careful = careful = size == _UNSURE
+        index = size = 0
+        try:
+            for index, value in enumerate(values):
+                kind = type(value)
+                if careful or kind not in SCALARS:
+                    values[index] = self.value(value, depth + 1)
+                elif kind not in _FIXED:
+                    size += len(value)
+        except Refusal as refusal:
+            refusal.trail.append((owner, _step(owner, keys, index)))
+            raise
+        if size:
+            self.spend(size)
+        return values
+
+
+def _is_native(value: Any) -> bool:
+    if type(value) is int:
+        return -(2**63) <= value < 2**64
+    if type(value) is str and not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            return False
+    return True
+
+
+def _step(owner: Any, keys: Any, index: int) -> str:
+    if keys is None:
+        return (
+            f"[{index}]" if isinstance(owner, Sequence) else "{key}" if isinstance(owner, dict) else "{item}"
+        )
+    key = next(islice(keys, index, None))
+    return f"[{brief(key)}]" if keys is owner else f".{key}"
+
+
+def _explain(refusal: Refusal, what: str) -> str:
+    path, seen = "", set()
+    for owner, step in reversed(refusal.trail):
+        if id(owner) in seen:
+            return f"{what} contains itself, at {path}. Pass a value with no cycle."
+        seen.add(id(owner))
+        path += step
+    if not path or isinstance(refusal, _TooLarge):
+        return f"{what} {refusal.reason}"
+    return f"{what}, at {path if len(path) <= 120 else path[:117] + '...'}, {refusal.reason}"
+
+
+def _why_not(kind: type, allowed: Allowed) -> str:
+    name = kind.__qualname__
+    base = next((base for base in kind.__mro__[1:] if base in allowed), None)
+    if form_of(kind):
+        found = f"only its base class {base.__qualname__}" if base else "no such class"
+        return (
+            f"is of type {name}, and could not be rebuilt: its annotation names {found}. "
+            f"Name {name} in the task's annotation, and import it outside TYPE_CHECKING."
+        )
+    for base in kind.__mro__[1:]:
+        if base in chain(_PLAIN, LEAVES, _SEQUENCES, MAPPINGS):
+            return f"is of type {name}, and would come back as a plain {base.__name__}. Convert it first."
+    return (
+        f"is of type {name}, which cannot be stored. Pass plain data, a dataclass, or an id to look it up by."
+    )
+
+
+def decoder(find: Callable[[str], Form] | None) -> Callable[[bytes], Any]:
+    """A function that reads stored bytes, rebuilding classes with `find`. Pass its errors to `corrupt`."""
+
+    def read(code: int, data: memoryview) -> Any:
+        if code == _RECORD:
+            name, *parts = decode(data)
+            if find:
+                return find(name).build(*parts)
+            return _PlainForm(parts[0]) if type(parts[0]) is dict else parts[0]
+        if code in _READ_LEAF:
+            return _READ_LEAF[code](data)
+        return _READ_CONTAINER[code](decode(data))
+
+    decode: Callable[[bytes | memoryview], Any] = Decoder(ext_hook=read).decode
+    return decode
+
+
+class _PlainForm(dict[str, Any]):
+    """An instance's fields. It is hashable because the instance may have been in a set, or a key."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+def _read_mapping(kind: type) -> Callable[[Any], Any]:
+    return lambda stored: kind(dict(zip(*stored, strict=True)))
+
+
+_READ_LEAF = {leaf.code: leaf.read for leaf in LEAVES.values()}
+_READ_CONTAINER: dict[int, Callable[[Any], Any]] = {
+    **{code: kind for kind, code in _SEQUENCES.items()},
+    **{code: _read_mapping(kind) for kind, code in MAPPINGS.items()},
+    _DEQUE: lambda stored: deque(*stored),
+}
+_decode_plain = decoder(None)
