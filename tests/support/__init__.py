@@ -1,0 +1,1 @@
+"""Servers, a faulty network and workers for the tests."""
