@@ -13,7 +13,7 @@ from rqlimit.store.local_server import LocalServer
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisServer, server_binary
 
-pytest_plugins = ["tests.support.workers"]
+pytest_plugins = ["tests.support.operations", "tests.support.workers"]
 
 settings.register_profile(
     "rqlimit", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

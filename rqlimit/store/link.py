@@ -12,11 +12,16 @@ import selectors
 import socket
 import ssl
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import hiredis
 
 from rqlimit.store.address import Address, Node
+from rqlimit.store.request import Argument
+
+Command: TypeAlias = tuple[Argument, ...]
+pack = cast(Callable[[Command], bytes], hiredis.pack_command)  # Its own stub allows just one argument.
 
 _CHUNK_BYTES = (
     64 * 1024

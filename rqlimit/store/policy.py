@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 import re
 import time
@@ -12,7 +13,7 @@ import hiredis
 
 from rqlimit._errors import FormatTooNew, RedisFull, RedisRefused, RedisUnavailable
 from rqlimit.store.address import Address, Node
-from rqlimit.store.link import Failure, Rejection, Try
+from rqlimit.store.link import Failure, Rejection, Try, pack
 from rqlimit.store.request import Operation, Request
 from rqlimit.store.route import Route
 
@@ -73,9 +74,9 @@ class Policy:
 
     def _deliver(self, request: Request, patience: float) -> Steps[Any]:
         started = time.monotonic()
-        command = hiredis.pack_command(tuple(request.command))
+        command = pack(tuple(request.command))
         script = request.script
-        left = patience
+        left = patience or math.inf  # A single try gets its full time.
         blocked = 0.0
         backoff = _FIRST_BACKOFF_SECONDS
         redirects = 0
@@ -96,7 +97,7 @@ class Policy:
                     text = str(replies[0])
                     if script and text.startswith("NOSCRIPT"):
                         # EVAL loads and runs in one step, so no flush or failover can come between the two.
-                        command = hiredis.pack_command(("EVAL", script.source, *request.command[2:]))
+                        command = pack(("EVAL", script.source, *request.command[2:]))
                         script = None
                         continue
                     if text.startswith("MOVED "):
@@ -120,20 +121,21 @@ class Policy:
                 )
             pause = min(left, _jitter.uniform(backoff / 2, backoff))
             yield pause
+            left -= pause
             backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
 
     def _try(self, request: Request, command: bytes, left: float) -> Try:
         silence = self._timeout_seconds / 2
-        if 0 < left < silence:
+        if left < silence:
             silence = max(left, silence / 5)  # Even the last try gets a fair chance.
         count = 1
         if request.durable:
             wait_ms = max(1, int(silence * 750))  # So that a shortfall is reported, not taken for silence.
             if self._address.wait_replicas:
-                command += hiredis.pack_command(("WAIT", self._address.wait_replicas, wait_ms))
+                command += pack(("WAIT", self._address.wait_replicas, wait_ms))
                 count += 1
             if self._address.wait_aof:
-                command += hiredis.pack_command(("WAITAOF", 1, 0, wait_ms))
+                command += pack(("WAITAOF", 1, 0, wait_ms))
                 count += 1
         return Try(command, count, silence, request.blocks_seconds)
 

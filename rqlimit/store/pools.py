@@ -164,13 +164,17 @@ class LoopPool:
         """
         done: asyncio.Future[Any] = self.loop.create_future()
 
+        def finish(outcome: object) -> None:
+            if not done.done():
+                done.set_result(outcome)
+
         def work() -> None:
             try:
                 outcome: object = function(timeout_seconds)
             except Exception as error:
                 outcome = error
             with contextlib.suppress(RuntimeError):  # The loop is closed.
-                self.loop.call_soon_threadsafe(lambda: done.done() or done.set_result(outcome))
+                self.loop.call_soon_threadsafe(finish, outcome)
 
         threading.Thread(target=work, name="rqlimit-connect", daemon=True).start()
         result: T = await done

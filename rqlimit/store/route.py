@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import hiredis
 
 from rqlimit.store.address import Address, Node
-from rqlimit.store.link import Failure, Link, Rejection, Try
-from rqlimit.store.request import Argument
+from rqlimit.store.link import Command, Failure, Link, Rejection, Try, pack
 
 T = TypeVar("T")
-Command: TypeAlias = tuple[Argument, ...]
 
 # A deposed primary takes writes until a sentinel gets round to telling it, so its silence proves nothing.
 _SENTINEL_TRUST_SECONDS = 1.0
@@ -120,7 +118,7 @@ class Route:
         link = Link.open(self.address, node, timeout_seconds)
         self.reached = True
         try:
-            payload = b"".join(map(hiredis.pack_command, commands))
+            payload = b"".join(map(pack, commands))
             replies = link.exchange(Try(payload, len(commands), timeout_seconds)) if commands else []
             for reply in replies:
                 if isinstance(reply, hiredis.ReplyError):
