@@ -24,8 +24,9 @@ MAX_BYTES = 8 * 2**20
 MAX_DEPTH = 100
 
 Allowed: TypeAlias = Mapping[type, tuple[str, Form]]
-# A value, its name in errors, and a way to learn which classes its annotation names.
-Part: TypeAlias = tuple[Any, str, Callable[[], Allowed]]
+# Where a value goes: its name in errors, and a way to learn which classes its annotation names.
+Place: TypeAlias = tuple[str, Callable[[], Allowed]]
+Part: TypeAlias = tuple[Any, Place]
 
 # It keeps no state between calls, so threads, signal handlers and finalizers can all share it.
 encode = Encoder().encode
@@ -38,6 +39,7 @@ _RECORD = 0
 _SEQUENCES: dict[type, int] = {tuple: 1, set: 2, frozenset: 3}
 MAPPINGS: dict[type, int] = {dict: 4, OrderedDict: 5, Counter: 6}
 _DEQUE = 7
+_TABLE = 8
 
 _NOT_PLAIN = -1
 _UNSURE = -2
@@ -46,12 +48,14 @@ _SHALLOW = 8
 
 
 def pack(value: Any, what: str, max_bytes: int = MAX_BYTES) -> bytes:
-    """Store a value that has no annotation. Raises `UnstorableValue`, naming `what` and the path within it."""
-    return pack_plain(value, (value,), max_bytes) or pack_parts([(value, what, dict)], only, what, max_bytes)
+    """Store a value with no annotation. Raises `UnstorableValue`, naming `what` and the path within it."""
+    return pack_plain(value, (value,), max_bytes) or pack_parts(
+        [(value, (what, dict))], only, what, max_bytes
+    )
 
 
 def unpack(data: bytes) -> Any:
-    """Read any stored value. A class instance comes out in its plain form: a dict, or an enum member's name."""
+    """Read any stored value. An instance comes out in its plain form: a dict, or an enum member's name."""
     try:
         return _decode_plain(data)
     except Exception as error:
@@ -95,7 +99,7 @@ def pack_parts(parts: Sequence[Part], join: Callable[[list[Any]], Any], what: st
         raise UnstorableValue(f"{what} is nested too deeply for what is left of Python's stack.") from None
     if len(data) > max_bytes:
         sizes = [len(_Writer(len(data), careful=True).write([part], only)) for part in parts]
-        culprit = parts[sizes.index(max(sizes))][1] if parts else what
+        culprit = parts[sizes.index(max(sizes))][1][0] if parts else what
         raise UnstorableValue(f"{culprit} {_TooLarge(max_bytes).reason}")
     return data
 
@@ -126,6 +130,9 @@ def _plain_size(level: Sequence[Any], limit: int) -> int:
             if not kinds <= _PLAIN:
                 return _NOT_PLAIN
             size += sum(map(length_hint, level))
+            if dict in kinds and size <= limit:
+                dicts = level if len(kinds) == 1 else [value for value in level if type(value) is dict]
+                size += sum(map(length_hint, chain.from_iterable(dicts)))
             nested = None if kinds <= SCALARS else level
         if not nested:
             return size
@@ -159,7 +166,10 @@ class _Writer:
 
     def write(self, parts: Sequence[Part], join: Callable[[list[Any]], Any]) -> bytes:
         written = []
-        for value, what, self.find_allowed in parts:  # noqa: B020
+        for value, (what, self.find_allowed) in parts:
+            if type(value) in _FIXED and not self.careful:
+                written.append(value)
+                continue
             self.allowed: Allowed = {}
             try:
                 written.append(self.value(value, 0))
@@ -184,7 +194,7 @@ class _Writer:
         if depth >= MAX_DEPTH:
             raise Refusal(f"is nested more than {MAX_DEPTH} levels deep. Flatten it.")
         if kind is list:
-            return self.items(value, value, depth)
+            return (len(value) > _FEW and self.table(value, depth)) or self.items(value, value, depth)
         if kind in MAPPINGS:
             return self.mapping(value, value, depth)
         if kind in _SEQUENCES:
@@ -196,28 +206,56 @@ class _Writer:
             if kind not in self.allowed:
                 raise Refusal(_why_not(kind, self.allowed))
         name, form = self.allowed[kind]
+        parts = form.take(value)
+        if self.is_plain(parts, depth):
+            return Ext(_RECORD, encode([name, *parts]))
         record = [name]
-        for part in form.take(value):
+        for part in parts:
             record.append(self.mapping(part, value, depth) if type(part) is dict else self.value(part, depth))
         return Ext(_RECORD, encode(record))
+
+    def is_plain(self, values: list[Any], depth: int) -> bool:
+        """Whether `values` can go to the encoder as they are. If so, their size is spent."""
+        if self.careful or depth >= MAX_DEPTH - _SHALLOW - 1:
+            return False
+        size = _plain_size(values, self.left)
+        if size < 0:
+            # Without this, each level of a cycle would be measured again.
+            self.careful = size == _UNSURE
+            return False
+        self.spend(size)
+        return True
+
+    def table(self, rows: list[Any], depth: int) -> Ext | None:
+        """A list of one class's instances with plain fields, checked and encoded in bulk."""
+        kind: type = type(rows[0])
+        if self.careful or len(rows) > self.left or not form_of(kind) or len(set(map(type, rows))) > 1:
+            return None
+        self.allowed = self.find_allowed()
+        if kind not in self.allowed:
+            return None
+        name, form = self.allowed[kind]
+        try:
+            parts = list(chain.from_iterable(map(form.take, rows)))
+        except Refusal:  # Raised again, with its path, when the rows are written one by one.
+            return None
+        if len(parts) == len(rows) and self.is_plain(parts, depth):
+            return Ext(_TABLE, encode((name, parts)))
+        return None
 
     def mapping(self, mapping: dict[Any, Any], owner: Any, depth: int) -> Any:
         values = self.items(mapping.values(), owner, depth, mapping)
         if type(mapping) is dict and not self.careful and SCALARS.issuperset(map(type, mapping)):
+            self.spend(sum(map(length_hint, mapping)))
             return dict(zip(mapping, values))  # noqa: B905 - the same length, and this is the hot loop
         return Ext(MAPPINGS[type(mapping)], encode((self.items(mapping.keys(), owner, depth), values)))
 
     def items(self, items: Collection[Any], owner: Any, depth: int, keys: Any = None) -> list[Any]:
         self.spend(len(items))
         values = list(items)
+        if len(values) > _FEW and self.is_plain(values, depth):
+            return values
         careful = self.careful
-        if len(values) > _FEW and not careful and depth < MAX_DEPTH - _SHALLOW - 1:
-            size = _plain_size(values, self.left)
-            if size >= 0:
-                self.spend(size)
-                return values
-            # Without this, each level of a cycle would be measured again.
-            self.careful = careful = size == _UNSURE
         index = size = 0
         try:
             for index, value in enumerate(values):
@@ -292,6 +330,9 @@ def decoder(find: Callable[[str], Form] | None) -> Callable[[bytes], Any]:
             if find:
                 return find(name).build(*parts)
             return _PlainForm(parts[0]) if type(parts[0]) is dict else parts[0]
+        if code == _TABLE:
+            name, rows = decode(data)
+            return list(map(find(name).build, rows) if find else rows)
         if code in _READ_LEAF:
             return _READ_LEAF[code](data)
         return _READ_CONTAINER[code](decode(data))

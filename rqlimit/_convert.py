@@ -6,6 +6,7 @@ import json
 import os
 from contextlib import suppress
 from datetime import timedelta
+from enum import EnumType
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
@@ -60,6 +61,11 @@ def _convert(readings: list[Any], choices: list[Any], *, strict: bool) -> Any:
                 return msgspec.convert(value, choice, strict=strict, str_keys=True, dec_hook=_custom)
             except (ValueError, TypeError, NameError, ArithmeticError, msgspec.ValidationError) as error:
                 reason = str(error)
+        if isinstance(choice, EnumType) and isinstance(readings[0], str):
+            members: dict[str, Any] = dict(choice.__members__)
+            for name in readings[0].strip(), readings[0].strip().upper():
+                if name in members:
+                    return members[name]
         if choice is not NoneType or len(choices) == 1:
             reasons.append(reason)
     raise ValueError("; or ".join(dict.fromkeys(reasons)))

@@ -56,7 +56,7 @@ class Uniform(RandomDelay):
 
 
 class Normal(RandomDelay):
-    """A bell curve. A positive `skew` lengthens its upper tail, and leaves its mean and deviation as given."""
+    """A bell curve. A positive `skew` lengthens its upper tail, with the same mean and deviation."""
 
     def __init__(
         self, mean: Duration, deviation: Duration, skew: float = 0, *, cap: Duration | None = None

@@ -17,12 +17,12 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 def fingerprint(value: Any) -> bytes:
-    """Sixteen bytes that ignore the order of dicts and sets. Raises `Refusal` for a type that is not stored."""
+    """Sixteen bytes that ignore the order of dicts and sets. Raises `Refusal` for an unstorable type."""
     return blake2b(encode(_canonical(value)), digest_size=16).digest()
 
 
 def _canonical(value: Any) -> Any:
-    kind = type(value)
+    kind: type = type(value)
     if value is None or kind is bool or kind is bytes:
         return value
     if kind is int or kind is float or kind is Decimal:

@@ -40,6 +40,15 @@ def _as_text(code: int, cls: Callable[[str], Any]) -> Leaf:
     return Leaf(code, _write_text, lambda data: cls(str(data, "utf-8", "surrogatepass")))
 
 
+def _as_integers(code: int, cls: Callable[..., Any], *names: str) -> Leaf:
+    """In hexadecimal, because Python refuses long integers in decimal."""
+    return Leaf(
+        code,
+        lambda value: b" ".join(b"%x" % getattr(value, name) for name in names),
+        lambda data: cls(*(int(part, 16) for part in bytes(data).split())),
+    )
+
+
 def _write_span(span: timedelta) -> tuple[int, int, int]:
     return span.days, span.seconds, span.microseconds
 
@@ -101,14 +110,10 @@ LEAVES: dict[type, Leaf] = {
     PurePosixPath: _as_text(26, PurePosixPath),
     PureWindowsPath: _as_text(27, PureWindowsPath),
     complex: Leaf(28, lambda value: encode((value.real, value.imag)), lambda data: complex(*decode(data))),
-    Fraction: _as_text(29, Fraction),
+    Fraction: _as_integers(29, Fraction, "numerator", "denominator"),
     IPv4Address: _as_text(30, IPv4Address),
     IPv6Address: _as_text(31, IPv6Address),
     IPv4Network: _as_text(32, IPv4Network),
     IPv6Network: _as_text(33, IPv6Network),
-    range: Leaf(
-        34,
-        lambda value: _write_text(f"{value.start:x} {value.stop:x} {value.step:x}"),
-        lambda data: range(*(int(part, 16) for part in bytes(data).split())),
-    ),
+    range: _as_integers(34, range, "start", "stop", "step"),
 }

@@ -17,7 +17,6 @@ from contextlib import (
     suppress,
 )
 from contextvars import Context, ContextVar
-from functools import update_wrapper
 from typing import Any, Generic, Protocol, TypeVar, overload
 
 from rqlimit._durations import Duration, seconds
@@ -41,6 +40,8 @@ class _Instance:
         self.loop = loop
         self.key = (resource, loop)
         self.users = 0
+        # Its set-up waits for these, so that a large model is never in memory twice.
+        self.earlier = [each.closed for each in _closing if each.key == self.key]
         self.ready: Future[Any] = Future()
         self.closed: Future[None] = Future()
         # A running future cannot be cancelled by one of those who wait for it.
@@ -99,7 +100,7 @@ class _Instance:
 
 class _Resource:
     def __init__(self, function: Callable[[], Any], retain: float | None) -> None:
-        update_wrapper(self, function)
+        self.__doc__ = function.__doc__
         self.name = getattr(function, "__qualname__", repr(function))
         self._function = function
         self._retain = retain
@@ -151,6 +152,8 @@ class Resource(_Resource, Generic[T]):
     def _set_up(self, instance: _Instance) -> None:
         token = _setting_up.set((*_setting_up.get(), self))
         try:
+            for closed in instance.earlier:
+                closed.result()
             instance.manager = contextmanager(self._function)()
             instance.succeed(instance.manager.__enter__())
         except BaseException as error:
@@ -195,6 +198,8 @@ class AsyncResource(_Resource, Generic[T]):
     async def _own(self, instance: _Instance) -> None:
         """Set up and close in one task, as task groups and cancel scopes in the generator require."""
         try:
+            for closed in instance.earlier:
+                await asyncio.wrap_future(closed)
             async with asynccontextmanager(self._function)() as value:
                 _setting_up.set(())
                 instance.succeed(value)
@@ -277,7 +282,7 @@ def _retire_newest(*loops: asyncio.AbstractEventLoop) -> _Instance | None:
 
 
 async def close_resources() -> None:
-    """Close the sync resources and those of the running loop, newest first, in use or not. Errors are logged."""
+    """Close the sync resources and the running loop's, newest first, in use or not. Errors are logged."""
     loop = asyncio.get_running_loop()
     while True:
         with _lock:

@@ -5,14 +5,25 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from difflib import get_close_matches
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from inspect import Parameter
 from reprlib import repr as brief
 from types import UnionType
 from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
 
 from rqlimit import _convert
-from rqlimit._codec import MAX_BYTES, SCALARS, Allowed, corrupt, decoder, encode, only, pack_parts, pack_plain
+from rqlimit._codec import (
+    MAX_BYTES,
+    SCALARS,
+    Allowed,
+    Place,
+    corrupt,
+    decoder,
+    encode,
+    only,
+    pack_parts,
+    pack_plain,
+)
 from rqlimit._digest import fingerprint
 from rqlimit._errors import ConfigurationError, InvalidArguments
 from rqlimit._hints import resolve
@@ -62,6 +73,7 @@ class Signature:
         self._function = function
         self._adopt(inspect.signature(function))
         self._shapes: set[object] = set()
+        self._places = lru_cache(_MOST_SHAPES)(self._find_places)
         self._decode_call = decoder(lambda name: self._call_catalog.find(name))
         self._decode_result = decoder(lambda name: self._result_catalog.find(name))
 
@@ -103,10 +115,8 @@ class Signature:
         return pack_plain(call, values, max_bytes) or self._pack_typed_call(args, kwargs, max_bytes)
 
     def _pack_typed_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int) -> bytes:
-        parts = []
-        for key, value in (*enumerate(args), *kwargs.items()):
-            parameter, what = self._locate(key)
-            parts.append((value, what, partial(self._allowed, parameter)))
+        places = self._places(len(args), *kwargs)
+        parts = list(zip((*args, *kwargs.values()), places))  # noqa: B905 - equal lengths, on the hot path
 
         def join(values: list[Any]) -> Any:
             if not kwargs:
@@ -115,8 +125,12 @@ class Signature:
 
         return pack_parts(parts, join, self.name, max_bytes)
 
+    def _find_places(self, positional: int, *keywords: str) -> list[Place]:
+        located = [*map(self._locate, range(positional)), *map(self._locate, keywords)]
+        return [(what, partial(self._allowed, parameter)) for parameter, what in located]
+
     def unpack_call(self, data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
-        """Raises `CorruptJob` for bytes that are damaged, or that hold a class the annotations no longer fit."""
+        """Raises `CorruptJob` for damaged bytes, or a stored class that the annotations no longer fit."""
         try:
             call = self._decode_call(data)
             return (call, {}) if type(call) is list else _split(call)
@@ -135,7 +149,7 @@ class Signature:
             return plain
         what = f"The result of {self.name}"
         return pack_parts(
-            [(value, what, lambda: self._result_catalog.allowed[_RETURN])], only, what, max_bytes
+            [(value, (what, lambda: self._result_catalog.allowed[_RETURN]))], only, what, max_bytes
         )
 
     def unpack_result(self, data: bytes) -> Any:
@@ -145,7 +159,7 @@ class Signature:
             raise corrupt(error) from error
 
     def getter(self, spec: str | Callable[..., Any], what: str) -> Getter:
-        """A function of a call's `(args, kwargs)` that gives the named argument, or what `spec` makes of some."""
+        """A function of `(args, kwargs)` that gives the named argument, or what `spec` makes of some."""
         if isinstance(spec, str):
             return self._argument(spec, f'{what}="{spec}" is')
         try:
@@ -255,7 +269,7 @@ class Signature:
             raise InvalidArguments(f"The call does not fit {self}: {error}.") from None
 
     def _locate(self, key: int | str) -> tuple[str, str]:
-        """The parameter that takes the argument at a position or keyword, and that argument's name in errors."""
+        """The parameter that takes a position or keyword, and that argument's name in errors."""
         if isinstance(key, str):
             label = key
             parameter = key if key in self._keywords else self._variadic[Parameter.VAR_KEYWORD]
