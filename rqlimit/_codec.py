@@ -89,19 +89,23 @@ def pack_plain(whole: Any, values: Sequence[Any], max_bytes: int) -> bytes | Non
 def pack_parts(parts: Sequence[Part], join: Callable[[list[Any]], Any], what: str, max_bytes: int) -> bytes:
     """Store several values, each under its own annotation, within one size. `join` gives the outer shape."""
     try:
-        try:
-            data = _Writer(max_bytes, careful=False).write(parts, join)
-        except (OverflowError, UnicodeEncodeError):
-            data = _Writer(max_bytes, careful=True).write(parts, join)
+        data = _write(parts, join, max_bytes)
     except UnicodeEncodeError as error:
         raise UnstorableValue(f"{what} cannot be stored: {error.object!a} is not a valid name.") from None
     except RecursionError:
         raise UnstorableValue(f"{what} is nested too deeply for what is left of Python's stack.") from None
     if len(data) > max_bytes:
-        sizes = [len(_Writer(len(data), careful=True).write([part], only)) for part in parts]
+        sizes = [len(_write([part], only, max_bytes)) for part in parts]
         culprit = parts[sizes.index(max(sizes))][1][0] if parts else what
         raise UnstorableValue(f"{culprit} {_TooLarge(max_bytes).reason}")
     return data
+
+
+def _write(parts: Sequence[Part], join: Callable[[list[Any]], Any], max_bytes: int) -> bytes:
+    try:
+        return _Writer(max_bytes, careful=False).write(parts, join)
+    except (OverflowError, UnicodeEncodeError):
+        return _Writer(max_bytes, careful=True).write(parts, join)
 
 
 def _plain_size(level: Sequence[Any], limit: int) -> int:

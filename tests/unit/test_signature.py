@@ -357,3 +357,14 @@ def test_batch_signature_is_that_of_one_item():
     assert signature.from_text({"item": '{"x": 1}'}) == {"item": Point(1)}
     with pytest.raises(ConfigurationError, match="one argument"):
         Signature.of_items(lambda a, b: None, "f")
+
+
+def test_the_manuals_example(monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/values.md").read_text()
+    example = {"__name__": __name__}
+    monkeypatch.setattr("rqlimit.task", lambda function: function, raising=False)
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], example)
+    merge, line = example["merge"], example["Line"]
+    signature = Signature(merge, "merge")
+    total = merge(through(signature, [line("a"), line("a", 2)]))
+    assert signature.unpack_result(signature.pack_result(total)) == line("a", 3)
