@@ -7,6 +7,7 @@ closed, in a forked child, or at exit. An asyncio transport can do none of those
 
 from __future__ import annotations
 
+import functools
 import os
 import selectors
 import socket
@@ -72,7 +73,8 @@ class Link:
         self._events = selectors.EVENT_READ
         self._selector.register(self.fd, self._events)
         sock.setblocking(False)
-        weakref.finalize(self, sock.close)
+        kind: type = type(sock)
+        sock.__class__ = _closing_when_dropped(kind)
         _links.add(self)
 
     @classmethod
@@ -181,6 +183,16 @@ class Link:
         if self.replies and isinstance(self.replies[0], hiredis.ReplyError):
             return True  # The first command's refusal says more than the hang-up that followed it.
         raise Failure(f"the connection to {self.node} was lost ({cause})", sent=True) from None
+
+
+@functools.cache
+def _closing_when_dropped(kind: type) -> type:
+    """A kind of socket that needs no `close()` to avoid a ResourceWarning.
+
+    A finalizer on the link would not do: the collector may reach the socket first, and weakref.finalize
+    has stopped by the time that a program's own atexit handler enqueues a job.
+    """
+    return type(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda sock: sock.close()})
 
 
 def _why_not_connected(cause: BaseException, node: Node) -> Exception:

@@ -2,13 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
 import threading
 from typing import Any
+
+
+class _PatientSocket(socket.socket):
+    """fakeredis makes its sockets non-blocking, and would cut off a reply that overfills one."""
+
+    def sendall(self, data: Any, flags: int = 0, /) -> None:
+        unsent = memoryview(data)
+        while unsent:
+            select.select([], [self], [])
+            with contextlib.suppress(BlockingIOError):
+                unsent = unsent[self.send(unsent, flags) :]
 
 
 def run_real(*command: str) -> int:
@@ -25,9 +38,9 @@ def run_fake(host: str, port: str) -> int:
         request_queue_size = socket.SOMAXCONN
 
         def get_request(self) -> tuple[socket.socket, Any]:
-            connection, peer = super().get_request()
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return connection, peer
+            accepted, peer = super().get_request()
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return _PatientSocket(fileno=accepted.detach()), peer
 
     _terminate_with_owner()
     Server((host, int(port))).serve_forever()

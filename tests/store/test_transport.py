@@ -27,6 +27,7 @@ def test_replies_are_raw_whatever_the_url_asks(run, redis_url, namespace):
     assert run(transport, lua("return {0, {'a'}, {}}")) == [0, [b"a"], []]
 
 
+@pytest.mark.real_redis  # fakeredis takes quadratic time over a value with many line breaks.
 def test_large_commands_and_replies(run, redis_url, namespace):
     transport, value = connect(redis_url), bytes(range(256)) * 32768
     assert run(transport, command("ECHO", value)) == value
@@ -129,8 +130,11 @@ def test_a_busy_server_is_waited_for(run, own_server):
     server = own_server("--busy-reply-threshold", 10)
     spin = "while true do end"
     transport = connect(server.url)
-    unavailable(run, connect(server.url, 0.2), command("EVAL", spin, 0), patience=0)
-    assert not unavailable(run, transport, count("n"), patience=0.05, match="BUSY").sent
+    spinner = server.client().connection_pool.get_connection()
+    spinner.send_command("EVAL", spin, 0)
+    with pytest.raises(RedisUnavailable, match="BUSY") as caught:
+        wait_until(lambda: run(transport, command("GET", "n"), patience=0.05))
+    assert not caught.value.sent
     run(transport, command("SCRIPT", "KILL"))
     assert run(transport, count("n")) == 1
 

@@ -128,7 +128,7 @@ PROGRAMS = {
         assert transport.run(command("ECHO", "next"), patience=0) == b"next"
     """,
     "use at exit": """
-        atexit.register(lambda: transport.run(command("PING")))
+        last_words.append(lambda: transport.run(command("PING")))
         transport.run(command("PING"))
         waiting = command("BLPOP", "nothing", 0, blocks_seconds=99)
         threading.Thread(target=transport.run, args=[waiting], daemon=True).start()
@@ -136,6 +136,8 @@ PROGRAMS = {
 }
 PRELUDE = """
 import asyncio, atexit, gc, os, signal, sys, threading, warnings
+last_words = []
+atexit.register(lambda: [each() for each in last_words])  # Registered first, so it runs last.
 from rqlimit.store.address import Address
 from rqlimit.store.request import Request
 from rqlimit.store.transport import Transport

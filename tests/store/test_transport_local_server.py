@@ -38,7 +38,8 @@ def test_it_serves_scripts_errors_and_blocking_reads(run, kind):
         assert [run(transport, count("n"), patience=0) for _ in range(2)] == [1, 2]
         with pytest.raises(RedisRefused, match="broken"):
             run(transport, lua("return redis.error_reply('ERR broken')"))
-        assert run(transport, command("ECHO", b"\r\n\xff" * 99999), patience=0) == b"\r\n\xff" * 99999
+        large = (b"\r\n" + b"\xff" * 65534) * 128
+        assert run(transport, command("ECHO", large), patience=0) == large
         assert run(transport, command("XADD", "s", "1-1", "k", "v")) == b"1-1"
         assert run(transport, command("XREAD", "STREAMS", "s", 0)) == [[b"s", [[b"1-1", [b"k", b"v"]]]]]
         assert not run(transport, command("XREAD", "BLOCK", 10, "STREAMS", "s", "$", blocks_seconds=1))
