@@ -1,0 +1,21 @@
+"""Celery on threads. Its rate limit has no costs and is kept by each worker, so each gets an equal share."""
+
+import uvloop
+from celery import Celery
+
+from benchmarks import probe  # noqa: F401  Importing it tells the trial that this worker has loaded.
+from benchmarks.adapters import QUOTA_WORKERS, REQUESTS_PER_SECOND, call_api, redis_url
+
+app = Celery("bench", broker=redis_url(), backend=redis_url())
+# With a larger prefetch, one worker could take more than its share of the jobs and leave the others idle.
+app.conf.update(task_acks_late=True, worker_prefetch_multiplier=4)
+
+
+@app.task(name="complete", rate_limit=f"{REQUESTS_PER_SECOND / QUOTA_WORKERS}/s")
+def complete(cost: int) -> int:
+    uvloop.run(call_api(cost))
+    return cost
+
+
+def enqueue(task: str, value: int) -> None:
+    app.tasks[task].delay(value)
