@@ -111,7 +111,7 @@ PYTHON_PEERS = (
     ),
     Queue("saq", "benchmarks.adapters.saq", _OWN_MAIN, "saq[redis] typing_extensions"),
     Queue("arq", "benchmarks.adapters.arq", _OWN_MAIN, "arq"),
-    Queue("bullmq", "benchmarks.adapters.bullmq", _OWN_MAIN, "bullmq", cluster_limit="{limit}"),
+    Queue("bullmq", "benchmarks.adapters.bullmq", _OWN_MAIN, "bullmq"),
 )
 BULLMQ_NODE = Queue(
     "bullmq-node",

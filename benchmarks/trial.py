@@ -90,7 +90,7 @@ class Trial:
     def start_workers(
         self, queue: Queue | str, concurrency: int, count: int = 1, cluster_limit: int | None = None
     ) -> None:
-        """Start workers of a queue, or rqlimit's on the tasks of a module, and wait until they have loaded."""
+        """Start workers of a queue, or rqlimit's on the tasks of a module, and wait until they load."""
         if isinstance(queue, str):
             queue = replace(RQLIMIT, adapter=queue)
         variables = queue.environment() | {"BENCH_NOTES": str(self._folder)}
@@ -142,7 +142,7 @@ class Trial:
         return float(cpu["used_cpu_user"] + cpu["used_cpu_sys"])
 
     def longest_script_ms(self) -> float:
-        """The longest script since `SLOWLOG RESET`. The log starts at 1 ms, so that is the least it reports."""
+        """The longest script since `SLOWLOG RESET`. The log starts at 1 ms, so this is never less."""
         entries = self.redis.slowlog_get(-1)
         scripts = (entry["duration"] for entry in entries if entry["command"].upper().startswith(b"EVAL"))
         return float(max(scripts, default=1000) / 1000)

@@ -1,4 +1,4 @@
-"""BullMQ for Python. As a program, a worker: `CONCURRENCY [CLUSTER_LIMIT]`."""
+"""BullMQ for Python. As a program, a worker: `CONCURRENCY`."""
 
 import asyncio
 import functools
@@ -7,7 +7,7 @@ import sys
 import uvloop
 from bullmq import Job, Queue, QueueEvents, Worker
 
-from benchmarks.adapters import NAP_SECONDS, POOL_SIZE, redis_url
+from benchmarks.adapters import POOL_SIZE, redis_url
 from benchmarks.probe import tick
 
 CHUNK = 1000
@@ -18,9 +18,6 @@ queue = Queue("bench", options)
 
 async def process(job: Job, _token: str) -> object:
     tick()
-    if job.name == "nap":
-        await asyncio.sleep(NAP_SECONDS)
-        tick()
     return job.data["value"]
 
 
@@ -46,11 +43,9 @@ async def round_trip(value: int) -> object:
     return await results().get()
 
 
-async def work(concurrency: int, cluster_limit: int | None = None) -> None:
-    if cluster_limit:
-        await queue.setGlobalConcurrency(cluster_limit)
+async def work(concurrency: int) -> None:
     await Worker("bench", process, options | {"concurrency": concurrency, "autorun": False}).run()
 
 
 if __name__ == "__main__":
-    uvloop.run(work(*map(int, sys.argv[1:])))
+    uvloop.run(work(int(sys.argv[1])))

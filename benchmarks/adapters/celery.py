@@ -7,8 +7,7 @@ from benchmarks import probe  # noqa: F401  Importing it tells the trial that th
 from benchmarks.adapters import QUOTA_WORKERS, REQUESTS_PER_SECOND, call_api, redis_url
 
 app = Celery("bench", broker=redis_url(), backend=redis_url())
-# With a larger prefetch, one worker could take more than its share of the jobs and leave the others idle.
-app.conf.update(task_acks_late=True, worker_prefetch_multiplier=4)
+app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
 
 
 @app.task(name="complete", rate_limit=f"{REQUESTS_PER_SECOND / QUOTA_WORKERS}/s")

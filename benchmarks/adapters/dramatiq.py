@@ -11,7 +11,7 @@ from benchmarks.probe import tick
 
 
 class EagerBroker(RedisBroker):
-    """Polls an empty queue every millisecond. dramatiq's own setting also wakes each idle thread that often."""
+    """Polls an empty queue every millisecond. dramatiq's own setting would also spin each idle thread."""
 
     def consume(self, queue_name: str, prefetch: int = 1, timeout: int = 0) -> object:
         # The consumer sleeps for between half of this and all of it.

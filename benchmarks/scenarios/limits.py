@@ -15,7 +15,7 @@ from benchmarks.report import Row
 from benchmarks.run import Run
 from benchmarks.scenarios.common import fill
 from benchmarks.scenarios.throughput import backlog_for, drain_rate, median_lap_rate
-from benchmarks.trial import Trial, alone
+from benchmarks.trial import Trial, TrialFailed, alone
 from rqlimit import Concurrency, Rate, task
 
 KEYS = 1000
@@ -91,7 +91,10 @@ def _share_of_rate_used(trial: Trial, seconds: float) -> float:
     trial.start_idle_workers(__name__, concurrency=10, count=2)
     fill(paced.prepare() for _ in range(jobs + 1))
     starts = trial.notes(jobs + 1)
-    return jobs / (starts[-1] - starts[0]) / PACE
+    used = jobs / (starts[-1] - starts[0]) / PACE
+    if used > 1.05:
+        raise TrialFailed(f"the rate did not hold: jobs started at {used:.0%} of it")
+    return used
 
 
 def blocked(run: Run) -> Iterator[Row]:
@@ -108,7 +111,8 @@ def _behind_blocked_key(trial: Trial, jobs: int, idle_seconds: float) -> tuple[f
     """Seconds for 100 other keys to finish; then Redis's and the workers' share of a core at rest."""
     fill(hourly.prepare("blocked") for _ in range(jobs + 1))
     trial.start_idle_workers(__name__, concurrency=10, count=2)
-    trial.notes(1)  # That job took the key's only grant.
+    if len(trial.notes(1)) > 1:
+        raise TrialFailed("the key is not blocked: more than one job took its only grant")
 
     laps = []
     for lap in range(9):  # They take milliseconds, so more of them are needed for a steady median.

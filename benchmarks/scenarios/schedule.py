@@ -11,7 +11,7 @@ from benchmarks.probe import note
 from benchmarks.report import Row
 from benchmarks.run import Run
 from benchmarks.scenarios.common import fill, longest_script
-from benchmarks.trial import Trial, alone
+from benchmarks.trial import Trial, TrialFailed, alone
 from rqlimit import task
 
 SPACING_SECONDS = 0.0073
@@ -36,7 +36,10 @@ def _lateness_p99(trial: Trial, scheduled: int, samples: int) -> float:
     first = time.time() + 0.5
     times = (first + i * SPACING_SECONDS for i in range(samples))
     fill(due.using(at=datetime.fromtimestamp(at, UTC)).prepare(at) for at in times)
-    return quantiles(trial.notes(samples), n=100, method="inclusive")[98]
+    late = trial.notes(samples)
+    if late[0] < -0.001:  # Start times are kept in whole milliseconds.
+        raise TrialFailed(f"a job started {-1000 * late[0]:.1f} ms early")
+    return quantiles(late, n=100, method="inclusive")[98]
 
 
 def due_at_once(run: Run) -> Iterator[Row]:
