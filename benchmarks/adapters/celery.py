@@ -4,10 +4,12 @@ import uvloop
 from celery import Celery
 
 from benchmarks import probe  # noqa: F401  Importing it tells the trial that this worker has loaded.
-from benchmarks.adapters import QUOTA_WORKERS, REQUESTS_PER_SECOND, call_api, redis_url
+from benchmarks.adapters import POLL_SECONDS, QUOTA_WORKERS, REQUESTS_PER_SECOND, call_api, redis_url
 
 app = Celery("bench", broker=redis_url(), backend=redis_url())
 app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
+# With the default poll, a worker that has prefetched the backlog starts only one limited job a second.
+app.conf.broker_transport_options = {"polling_interval": POLL_SECONDS}
 
 
 @app.task(name="complete", rate_limit=f"{REQUESTS_PER_SECOND / QUOTA_WORKERS}/s")
