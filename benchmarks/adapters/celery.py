@@ -8,7 +8,7 @@ from benchmarks.adapters import POLL_SECONDS, QUOTA_WORKERS, REQUESTS_PER_SECOND
 
 app = Celery("bench", broker=redis_url(), backend=redis_url())
 app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64)
-# With the default poll, a worker that has prefetched the backlog starts only one limited job a second.
+# Once a worker has prefetched the backlog, it starts one limited job each time a poll of Redis times out.
 app.conf.broker_transport_options = {"polling_interval": POLL_SECONDS}
 
 
