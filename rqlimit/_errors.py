@@ -138,6 +138,21 @@ class AcquireTimeout(RqlimitError, TimeoutError):
     """A limit had no room within `timeout=`. Nothing was taken."""
 
 
+class QueueBusy(RqlimitError, TimeoutError):
+    """`wait_idle` gave up while the queue still had jobs."""
+
+
+class GroupFailed(ExceptionGroup[Exception]):
+    """A group's errors: the body's, and the first 100 of the rest. `total` counts them all."""
+
+    total = 0
+
+    def derive(self, errors: Sequence[Any]) -> Any:
+        part = GroupFailed(self.message, errors)
+        part.total = self.total
+        return part
+
+
 class GroupClosed(RqlimitError):
     """The group has ended or was cancelled, and takes no more jobs."""
 

@@ -34,6 +34,11 @@ class Transport:
         self._loop_pools: weakref.WeakValueDictionary[int, LoopPool] = weakref.WeakValueDictionary()
         weakref.finalize(self, _close_pools, self._thread_pool, self._loop_pools).atexit = False
 
+    @property
+    def has_connected(self) -> bool:
+        """Until it has, a failure is more likely a wrong URL than an outage."""
+        return self._route.reached
+
     def run(self, operation: Operation[T], *, patience: float | None = None) -> T:
         """Send an operation's requests, and return its result.
 

@@ -1,0 +1,3 @@
+from rqlimit.cli import main
+
+main(prog_name="rqlimit")

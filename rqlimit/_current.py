@@ -1,0 +1,101 @@
+"""What a running job knows about itself."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from rqlimit._errors import RqlimitError, WouldDeadlock
+from rqlimit._flow import Flow, Wait
+from rqlimit.store.text import split_gate
+
+if TYPE_CHECKING:
+    from rqlimit._app import App
+    from rqlimit._group import Group
+    from rqlimit._limits import Rate
+
+
+class CurrentJob(abc.ABC):
+    """The job that is running here, as `current()` gives it."""
+
+    job_id: str
+    fencing_token: int
+    """Higher for each later run of any job, so that a store can refuse the writes of a run that has been
+    superseded."""
+
+    @property
+    @abc.abstractmethod
+    def app(self) -> App: ...
+
+    @property
+    @abc.abstractmethod
+    def task_name(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def attempt(self) -> int:
+        """From 1. Only a retry adds to it."""
+
+    @property
+    @abc.abstractmethod
+    def cancelled(self) -> bool:
+        """Whether the function should stop: it was cancelled, has timed out, or its worker must let go."""
+
+    @property
+    @abc.abstractmethod
+    def group(self) -> Group:
+        """The job's group, to add jobs to. Raises RqlimitError outside one."""
+
+    @abc.abstractmethod
+    def progress(self, value: Any = None, /, **fields: Any) -> None:
+        """Send a value, or the fields as a dict, to `job.updates()`. It does not block."""
+
+    @abc.abstractmethod
+    def settle(self, limit: Rate, actual: float) -> None:
+        """Replace this run's estimated cost at a rate with what it really cost. It does not block."""
+
+    def held_gates(self) -> frozenset[str]:
+        """The gates of the named Concurrency limits that this job holds."""
+        return frozenset()
+
+    def wait(self, futures: Sequence[Future[Any]], seconds: float | None, *, away: bool) -> Flow[None]:
+        """Wait for any of the futures; with `away`, without the job's worker, queue and group slots."""
+        yield Wait(futures, seconds)
+
+
+running: ContextVar[CurrentJob | None] = ContextVar("rqlimit_running", default=None)
+
+
+def current() -> CurrentJob:
+    """The job that is running here. Raises RqlimitError elsewhere."""
+    job = running.get()
+    if job is None:
+        raise RqlimitError(
+            "current() works only inside a running job. In a thread that the job started, carry it over with "
+            "contextvars.copy_context(); in a test that calls the task directly, use rqlimit.testing."
+        )
+    return job
+
+
+def wait_for_jobs(futures: Sequence[Future[Any]], seconds: float | None = None) -> Flow[None]:
+    """Wait for news of other jobs. A job that does so gives up its slots meanwhile, so that they can run."""
+    if not any(future.done() for future in futures):
+        job = running.get()
+        if job is None:
+            yield Wait(futures, seconds)
+        else:
+            yield from job.wait(futures, seconds, away=True)
+
+
+def refuse_deadlock(needed: Iterable[str], what: str) -> None:
+    job = running.get()
+    if job and (shared := job.held_gates().intersection(needed)):
+        limit, key = split_gate(min(shared))
+        where = "" if key is None else f" for the key {key!r}"
+        raise WouldDeadlock(
+            f"Job {job.job_id} holds the limit {limit!r}{where}, and would wait for {what}, which needs it too. "
+            "Enqueue without waiting, or take the limit off one of the two."
+        )

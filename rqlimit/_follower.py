@@ -1,0 +1,81 @@
+"""Reads a group's results or a job's updates from the start, waiting through the process's reader."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from rqlimit._current import wait_for_jobs
+from rqlimit._errors import RedisUnavailable
+from rqlimit._flow import Flow, Wait, send
+from rqlimit.store.results import START, Stream
+
+if TYPE_CHECKING:
+    from rqlimit._app import App
+
+_PAGE_BYTES = 2**20
+
+
+class Follower:
+    def __init__(self, app: App, stream: Stream) -> None:
+        self.cursor = START
+        self._app = app
+        self._stream = stream
+        self._count = 16
+
+    def page(
+        self,
+        has_ended: Callable[[bytes], bool],
+        *,
+        job_id: str | None = None,
+        others: Sequence[Future[Any]] = (),
+    ) -> Flow[list[tuple[str, bytes, bytes]]]:
+        """The next entries. None come if `has_ended` says so of the owner's state, or one of `others` is done.
+
+        With a `job_id`, that job's outcome is also a reason to look again.
+        """
+        reader = self._app.reader
+        while True:
+            try:
+                if entries := (yield from self._read()):
+                    return entries
+                if (yield from self._wait(has_ended, job_id, others)):
+                    return []
+            except RedisUnavailable as error:
+                if not reader.can_wait_out(error):
+                    raise
+                yield Wait((), 0.1)
+
+    def trim(self) -> Flow[None]:
+        yield from send(self._app.store, self._stream.trim(self._app.store, self.cursor))
+
+    def _read(self) -> Flow[list[tuple[str, bytes, bytes]]]:
+        store = self._app.store
+        entries = yield from send(store, self._stream.read(store, self.cursor, self._count))
+        if entries:
+            self.cursor = entries[-1][0]
+            largest = max(len(value) for _, _, value in entries)
+            self._count = max(1, min(1000, self._count * 4, _PAGE_BYTES // (largest + 1)))
+        return entries
+
+    def _wait(
+        self, has_ended: Callable[[bytes], bool], job_id: str | None, others: Sequence[Future[Any]]
+    ) -> Flow[bool]:
+        """Returns whether to give up."""
+        store, reader = self._app.store, self._app.reader
+        awaited = {self._stream.topic: reader.expect(self._stream.topic)}
+        try:
+            state = yield from send(store, self._stream.follow(store, reader.id, self.cursor))
+            if state is None:
+                return False
+            if has_ended(state):
+                return True
+            if job_id:
+                awaited[job_id] = yield from reader.watch(job_id, "")
+            reader.start()
+            yield from wait_for_jobs([*awaited.values(), *others])
+            return any(other.done() for other in others)
+        finally:
+            for topic, news in awaited.items():
+                reader.forget(topic, news)

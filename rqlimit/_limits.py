@@ -1,0 +1,246 @@
+"""Concurrency and Rate: declaring them, putting them on tasks, and changing them live."""
+
+from __future__ import annotations
+
+import getpass
+import math
+import re
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from rqlimit._current import running
+from rqlimit._durations import Duration, describe, milliseconds
+from rqlimit._errors import ConfigurationError, InvalidArguments
+from rqlimit._permit import Permit
+from rqlimit.store import controls
+from rqlimit.store.controls import Declaration
+from rqlimit.store.request import Operation
+from rqlimit.store.text import checked_name, gate_id
+
+if TYPE_CHECKING:
+    from rqlimit._app import App
+
+FromArguments: TypeAlias = str | Callable[..., Any]
+"""An argument's name, or a function whose parameters name some of the task's arguments."""
+
+LARGEST_SIZE = 10**11
+
+
+class LimitControl:
+    """Live control of a limit by its name, as `app.limit(name)` gives it.
+
+    Each change is for one key or, with no `key`, for the limit as a whole. It reaches the backlog before the
+    call returns, and survives restarts and deploys. Each returns whether any worker has declared the limit.
+    """
+
+    def __init__(self, name: str, app: App | None = None) -> None:
+        self.name = checked_name(name, "A limit's name")
+        self._app = app
+
+    @property
+    def app(self) -> App:
+        """The app given, or else the running job's, or else that of the tasks that use this limit."""
+        from rqlimit._app import app
+
+        job = running.get()
+        return self._app or (job.app if job else self._tasks_app or app)
+
+    _tasks_app: App | None = None
+    declaration: Declaration | None = None
+
+    def set(self, size: int, *, key: object = None) -> bool:
+        """Override the size. A key's own size wins over the whole limit's, and 0 admits nothing."""
+        return self.app.store.run(self._change(key, size=whole_number(size, "size", 0)))
+
+    async def aset(self, size: int, *, key: object = None) -> bool:
+        return await self.app.store.arun(self._change(key, size=whole_number(size, "size", 0)))
+
+    def reset(self, *, key: object = None) -> bool:
+        """Remove what `set` set."""
+        return self.app.store.run(self._change(key, size=False))
+
+    async def areset(self, *, key: object = None) -> bool:
+        return await self.app.store.arun(self._change(key, size=False))
+
+    def pause(self, duration: Duration | None = None, *, key: object = None) -> bool:
+        """Admit nothing for a while, or until `resume`. Running jobs go on."""
+        return self.app.store.run(self._change(key, paused=pause_record(duration)))
+
+    async def apause(self, duration: Duration | None = None, *, key: object = None) -> bool:
+        return await self.app.store.arun(self._change(key, paused=pause_record(duration)))
+
+    def resume(self, *, key: object = None) -> bool:
+        """End what `pause` began. A pause that an API asked for, through RetryAfter, runs its course."""
+        return self.app.store.run(self._change(key, paused=False))
+
+    async def aresume(self, *, key: object = None) -> bool:
+        return await self.app.store.arun(self._change(key, paused=False))
+
+    def _change(self, key: object, **changes: Any) -> Operation[bool]:
+        if self.declaration:
+            changes["fallback"] = self.declaration
+        return controls.change_limit(
+            self.app.store, self.name, None if key is None else key_text(key), changes
+        )
+
+
+class Limit(LimitControl):
+    """A named limit, which tasks in any queue can share."""
+
+    declaration: Declaration
+
+    @property
+    def size(self) -> int:
+        """As declared here. An operator may have overridden it."""
+        return self.declaration.size
+
+    def by(self, key: FromArguments) -> LimitUse:
+        """Apply the limit to each value of an argument separately."""
+        return LimitUse(self).by(key)
+
+    def costing(self, cost: float | FromArguments) -> LimitUse:
+        """Count a job as this much, rather than as 1."""
+        return LimitUse(self).costing(cost)
+
+    def acquire(self, *, key: object = None, cost: float = 1, timeout: Duration | None = None) -> Permit:
+        """Draw on the limit from any code, through `with` or `async with`.
+
+        Entering waits its turn beside jobs, and raises AcquireTimeout after `timeout`.
+        """
+        gate = gate_id(self.name, None if key is None else key_text(key))
+        return Permit(self, gate, checked_cost(cost, self.name), timeout)
+
+    aacquire = acquire
+
+
+class Concurrency(Limit):
+    """At most `size` jobs run at once, across all workers.
+
+    With `ordered=True` and a size of 1, a job keeps its key through retries and crashes until its outcome.
+    """
+
+    def __init__(self, name: str, size: int, *, ordered: bool = False, app: App | None = None) -> None:
+        super().__init__(name, app)
+        self.declaration = Declaration(whole_number(size, "size", 1), ordered=bool(ordered))
+        if ordered and size != 1:
+            raise ConfigurationError(f"{self!r} cannot keep an order among {size} jobs at once. Use size 1.")
+
+    def __repr__(self) -> str:
+        return f"Concurrency({self.name!r}, {self.size}{', ordered=True' * self.declaration.ordered})"
+
+
+class Rate(Limit):
+    """At most `size` is admitted in any window of length `per`, evenly paced.
+
+    `burst` lets that much start at once. `adaptive` slows a key on RetryAfter, and creeps back up.
+    `first_delay` makes a key with no history wait once. `margin` lengthens the window, since a call reaches
+    its API some time after its job starts.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        per: Duration = "1s",
+        *,
+        burst: int | None = None,
+        adaptive: bool = False,
+        first_delay: Duration | None = None,
+        margin: Duration = "25ms",
+        app: App | None = None,
+    ) -> None:
+        super().__init__(name, app)
+        self.declaration = Declaration(
+            whole_number(size, "size", 1),
+            period=milliseconds(per, "per", at_least=0.001),
+            margin=milliseconds(margin, "margin"),
+            burst=None if burst is None else whole_number(burst, "burst", 1),
+            adaptive=bool(adaptive),
+            first_delay=None if first_delay is None else milliseconds(first_delay, "first_delay"),
+        )
+        if burst and burst > size:
+            raise ConfigurationError(f"burst={burst} is more than {self!r} admits in a whole period.")
+
+    @classmethod
+    def parse(cls, name: str, text: str) -> Rate:
+        """From text such as "10/s", "500 per minute" or "3/10s"."""
+        match = re.fullmatch(r"(\d[\d_]{0,20})\s*(?:/|per\b)\s*(\S.*)", str(text).strip().lower())
+        if not match:
+            raise ConfigurationError(
+                f'rate={text!r} is not a whole number per period, such as "10/s", "500/m" or "1/2s".'
+            )
+        size, period = match.groups()
+        return cls(name, int(size.replace("_", "")), f"1{period}" if period[0].isalpha() else period)
+
+    def __repr__(self) -> str:
+        declared = self.declaration
+        options = {name: getattr(declared, name) for name in ("burst", "adaptive", "first_delay")}
+        extras = "".join(f", {name}={value}" for name, value in options.items() if value)
+        return f"Rate({self.name!r}, {self.size}, per={describe((declared.period or 0) / 1000)!r}{extras})"
+
+
+@dataclass(frozen=True)
+class LimitUse:
+    """A limit, with how a task's arguments give its key and its cost."""
+
+    limit: Limit
+    key: FromArguments | None = None
+    cost: float | FromArguments | None = None
+
+    def by(self, key: FromArguments) -> LimitUse:
+        return replace(self, key=key)
+
+    def costing(self, cost: float | FromArguments) -> LimitUse:
+        is_fixed = not (isinstance(cost, str) or callable(cost))
+        return replace(self, cost=checked_cost(cost, self.limit.name) if is_fixed else cost)
+
+
+def key_text(key: object) -> str:
+    """A key as text, the same in every process. So 7 and "7" are one key, as on the command line."""
+    if type(key) is str:
+        return key
+    if isinstance(key, Enum):
+        return key_text(key.value)
+    if isinstance(key, bytes):
+        return key.decode(errors="backslashreplace")
+    if isinstance(key, tuple | list):
+        return repr(tuple(map(key_text, key)))
+    kind: Any = type(key)
+    has_no_text = kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__
+    if has_no_text or isinstance(key, set | frozenset | dict):
+        raise InvalidArguments(
+            f"A {kind.__name__} cannot be a key, since its text differs between processes. "
+            "Use text, a number, or a tuple of them."
+        )
+    return str(key)
+
+
+def checked_cost(cost: Any, limit: str) -> float:
+    """Costs are kept to six decimals, rounded up."""
+    if type(cost) is int and 0 <= cost <= LARGEST_SIZE * 1000:
+        return cost
+    try:
+        if not isinstance(cost, str | bytes) and 0 <= (number := float(cost)) <= LARGEST_SIZE * 1000:
+            return math.ceil(round(number * 1e6, 3)) / 1e6
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidArguments(f"A cost at the limit {limit!r} must be a number from 0 up, not {cost!r:.80}.")
+
+
+def whole_number(value: int, what: str, least: int, most: int = LARGEST_SIZE) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise ConfigurationError(f"{what}={value!r} must be a whole number from {least:,} to {most:,}.")
+    return int(value)
+
+
+def pause_record(duration: Duration | None) -> dict[str, Any]:
+    """Who pauses, for `rqlimit why` to tell, and for how long."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user often has no name.
+        user = "someone"
+    record: dict[str, Any] = {"by": f"{user}@{socket.gethostname()}"}
+    return record if duration is None else {**record, "length": milliseconds(duration, "duration")}

@@ -1,0 +1,1 @@
+"""Running jobs: the worker, its executors, and its supervisor."""

@@ -1,0 +1,56 @@
+"""What a worker needs to know about all jobs that have one header, worked out once."""
+
+from __future__ import annotations
+
+from rqlimit._app import App
+from rqlimit._errors import CorruptJob
+from rqlimit._permit import lateness
+from rqlimit.store.header import Header, read_header
+from rqlimit.store.text import unquote
+
+
+class Profile:
+    def __init__(self, app: App, text: bytes) -> None:
+        self.text = text
+        self.corruption: CorruptJob | None = None
+        try:
+            header = read_header(text)
+        except CorruptJob as error:
+            header, self.corruption = Header("unknown"), error
+        self.header = header
+        self.task_name = unquote(header.task)
+        self.definition = definition = app.definitions.get(self.task_name)
+
+        self.lacks_limits = False
+        """The code declares a limit, or a key for one, that the job was enqueued without."""
+        bounds = []
+        slots = {gate for gate in header.gates if gate[0] != "~"}
+        for toll in definition.tolls if definition else ():
+            gates = [
+                gate
+                for gate in header.gates
+                if (gate.startswith(toll.gate) if toll.key else gate == toll.gate)
+            ]
+            self.lacks_limits |= not gates
+            if toll.limit.declaration.period:
+                slots.difference_update(gates)
+                bounds.append(lateness(toll.limit.declaration))
+        self.lateness = tuple(map(min, zip(*bounds, strict=True)))
+        """For a job with rates, the tightest of each bound that `lateness` gives."""
+        self.held_gates = frozenset(slots)
+        self.holds_slots = bool(slots) or header.capped
+
+        self.is_async = definition is not None and definition.is_async
+        self.is_isolated = definition is not None and (
+            definition.executor == "process" or (header.suspect and definition.is_importable)
+        )
+        self.is_ordinary = definition is not None and not (
+            self.lacks_limits
+            or self.is_isolated
+            or header.big
+            or header.batch
+            or definition.batch
+            or header.expires_at
+            or definition.timeout
+        )
+        """It can go straight to its executor."""

@@ -1,0 +1,135 @@
+-- Claims: the jobs that a worker is running, and what each of them holds.
+--
+-- "claims:<worker>" maps a job's id to its header and "<place> <granted at>". While a job runs, this header is
+-- the one that counts, so what is given back always matches what was taken. It may add `away` (the job is
+-- waiting for other jobs, without its queue and group slots) and, in a batch, `took` or `rider`.
+
+local space = require("space")
+local counts = require("counts")
+local queues = require("queues")
+local jobs = require("jobs")
+local gates = require("gates")
+local lanes = require("lanes")
+local waiting = require("waiting")
+local outcomes = require("outcomes")
+
+local NONE = {}
+local claims = { PADDING = "" } -- a field that is not a job; see join.lua
+
+function claims.key(worker)
+  return space.prefix .. "claims:" .. worker
+end
+
+function claims.cancels_key(worker)
+  return space.prefix .. "cancels:" .. worker
+end
+
+function claims.parse(worker, id, text)
+  local job = jobs.parse(id, text)
+  if job then
+    job.worker, job.grant, job.payload = worker, job.payload, nil
+  end
+  return job
+end
+
+function claims.get(worker, id)
+  return claims.parse(worker, id, redis.call("HGET", claims.key(worker), id))
+end
+
+function claims.place(job)
+  return tonumber(string.match(job.grant, "^%S+"))
+end
+
+function claims.granted_at(job)
+  return tonumber(string.match(job.grant, "%S+$"))
+end
+
+function claims.save(job, changes)
+  redis.call("HSET", claims.key(job.worker), job.id, jobs.edit(job, changes).text .. job.grant)
+end
+
+-- The cost that a running job was charged at each gate.
+function claims.costs(job)
+  local header = job.header
+  return header.took or header.rider and NONE or header.gates
+end
+
+-- The worker that runs a job, if any.
+function claims.owner(id)
+  claims.workers = claims.workers or redis.call("ZRANGE", space.prefix .. "leases", "0", "-1")
+  space.budget = space.budget - #claims.workers / 10
+  for _, worker in ipairs(claims.workers) do
+    if redis.call("HEXISTS", claims.key(worker), id) == 1 then
+      return worker
+    end
+  end
+end
+
+-- Give back all that a job holds, once its function has stopped. The caller removes the claim.
+-- An ordered gate stays with the job, as `kept`, until outcomes.conclude.
+function claims.release(job)
+  local header = job.header
+  local ordered
+  for id, cost in pairs(claims.costs(job)) do
+    local gate = gates.get(id)
+    if gate.declared.ordered or header.kept[id] then
+      ordered = ordered or {}
+      ordered[id] = cost
+    elseif not (header.away and header.group and id == "~" .. header.group) then
+      gates.release(gate, cost)
+    end
+  end
+  if header.away then
+    counts.add("away " .. header.queue, -1)
+    lanes.remove(lanes.resuming(header, job.worker), job.id)
+  elseif header.rider then
+    counts.add("riding " .. header.queue, -1)
+  else
+    counts.add("running " .. header.queue, -1)
+    queues.stir(header.queue)
+  end
+  if ordered or header.away or header.batch then
+    jobs.edit(job, { kept = ordered or false, away = false, took = false, rider = false })
+  end
+end
+
+-- End a run. Returns true if that also ended the job, because someone had asked to cancel it.
+function claims.finish(job)
+  redis.call("HDEL", claims.key(job.worker), job.id)
+  claims.release(job)
+  local reason = redis.call("HGET", claims.cancels_key(job.worker), job.id)
+  if reason then
+    redis.call("HDEL", claims.cancels_key(job.worker), job.id)
+    outcomes.conclude(job, "c", reason)
+  end
+  return reason ~= false
+end
+
+-- Have a job whose run has ended wait again: in its old place, or after `delay_ms`.
+function claims.requeue(job, changes, delay_ms)
+  jobs.save(job, changes)
+  if delay_ms then
+    waiting.put(job, space.take_places(1) + delay_ms * 1000, waiting.delayed)
+  else
+    waiting.put(job, claims.place(job))
+  end
+end
+
+-- A waiting job is cancelled at once. A running one is marked, and keeps its slots until it has stopped.
+-- Returns whether the job ends as cancelled.
+function claims.cancel(job, reason, spare_running)
+  if job.header.failed then
+    return false
+  elseif job.header.after or waiting.take(job) then
+    outcomes.conclude(job, "c", reason)
+    return true
+  end
+  local worker = not spare_running and claims.owner(job.id)
+  if worker then
+    redis.call("HSETNX", claims.cancels_key(worker), job.id, reason)
+    queues.ring("~" .. worker)
+  end
+  return worker and true or false
+end
+
+return claims

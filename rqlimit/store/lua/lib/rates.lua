@@ -1,0 +1,190 @@
+-- The arithmetic of a rate's gate: a sliding window that bounds it, and a pace that spreads it.
+--
+-- The window is kept in up to 100 buckets, each expiring by its latest grant. The open bucket is `fresh`,
+-- last charged at `last`. Closed ones are "<last> <cost>" in a list, the first of them dated `oldest`.
+-- `total` is the sum of all. `tat` is when the pace next admits a job; it is stored as text to stay exact.
+
+local space = require("space")
+
+local BUCKETS = 100
+local ADAPTIVE_MEMORY = 100 -- windows, by when any cut has been made good
+local now = space.now
+local rates = {}
+
+-- Costs have six decimals. Rounding every sum keeps them exact.
+function rates.round(amount)
+  return math.floor(amount * 1000000 + 0.5) / 1000000
+end
+
+local function buckets_key(gate)
+  return space.prefix .. "window:" .. gate.id
+end
+
+local function read_bucket(text)
+  local last, cost = string.match(text or "", "(%S+) (%S+)")
+  return tonumber(last), tonumber(cost)
+end
+
+local function set_tat(gate, tat)
+  gate.tat, gate.state.tat, gate.state.interval = tat, string.format("%.5f", tat), gate.interval
+end
+
+-- An adaptive rate's share of its size. It creeps up to where it was refused, and then climbs ever faster.
+local function share(gate)
+  local cut = gate.rate.adaptive and gate.state.cut
+  local windows = cut and math.max(0, now - cut.at) / gate.window
+  return cut and math.min(1, cut.share * (1 + windows / 400 + (windows / 50) ^ 5)) or 1
+end
+
+local function set_pace(gate)
+  local state = gate.state
+  gate.allowed = math.max(1, gate.size * share(gate))
+  gate.interval = gate.window / gate.allowed
+  gate.burst = math.min(gate.rate.burst or 0, gate.allowed)
+  gate.tat = tonumber(state.tat)
+  local since = math.max(now, state.retry_at or 0, state.first_at or 0)
+  if gate.tat and gate.tat > since and math.abs(state.interval / gate.interval - 1) > 1e-9 then
+    set_tat(gate, since + (gate.tat - since) * gate.interval / state.interval) -- resized
+  end
+end
+
+-- Bring a gate that has just been read up to the present.
+function rates.refresh(gate)
+  local state = gate.state
+  gate.window = gate.rate.period + gate.rate.margin + 1 -- `now` is rounded down
+  gate.catch_up = math.max(20, gate.rate.period / BUCKETS)
+  if state.last and state.last + gate.window <= now then
+    rates.forget(gate)
+  end
+  while state.oldest and state.oldest + gate.window <= now do
+    local _, cost = read_bucket(redis.call("LPOP", buckets_key(gate)))
+    state.total = rates.round(state.total - (cost or 0))
+    state.oldest = read_bucket(redis.call("LINDEX", buckets_key(gate), "0"))
+  end
+  set_pace(gate)
+end
+
+function rates.forget(gate)
+  local state = gate.state
+  if state.oldest then
+    redis.call("DEL", buckets_key(gate))
+  end
+  state.total, state.fresh, state.last, state.oldest = nil, nil, nil, nil
+end
+
+-- Until when an idle gate's state still matters.
+function rates.matters_until(gate)
+  local state = gate.state
+  return math.max(
+    state.last and state.last + gate.window or 0,
+    state.first_at and state.first_at + gate.window or 0,
+    state.cut and state.cut.at + ADAPTIVE_MEMORY * gate.window or 0,
+    gate.tat or 0
+  )
+end
+
+local function window_admits_at(gate, cost, reserved)
+  local state = gate.state
+  local excess = rates.round((state.total or 0) + cost + reserved - math.max(gate.allowed, cost))
+  if excess <= 0 then
+    return now
+  elseif excess > (state.total or 0) then
+    return math.huge
+  end
+  for _, bucket in ipairs(state.oldest and redis.call("LRANGE", buckets_key(gate), "0", "-1") or {}) do
+    local last, freed = read_bucket(bucket)
+    excess = rates.round(excess - freed)
+    if excess <= 0 then
+      return last + gate.window
+    end
+  end
+  return state.last + gate.window
+end
+
+-- When `cost` will fit with `reserved` to spare. A holder brings the pacing time that it was refused with.
+function rates.admits_at(gate, cost, reserved, held_tat)
+  if not gate.tat and gate.rate.first_delay then
+    gate.state.first_at = now + gate.rate.first_delay
+    set_tat(gate, gate.state.first_at)
+  end
+  local tat = math.min(gate.tat or 0, tonumber(held_tat) or math.huge)
+  local paced = math.max(tat - math.max(0, gate.burst - cost) * gate.interval, gate.state.first_at or 0)
+  -- `tat` has fractions, and so has the present.
+  return paced * 1000 > space.micros and math.max(paced, now + 1) or window_admits_at(gate, cost, reserved)
+end
+
+local function add_to_window(gate, cost)
+  local state, width = gate.state, gate.window / BUCKETS
+  if state.last and math.floor(state.last / width) ~= math.floor(now / width) then
+    redis.call("RPUSH", buckets_key(gate), state.last .. " " .. state.fresh)
+    state.oldest, state.fresh = state.oldest or state.last, 0
+  end
+  state.last = now
+  state.fresh, state.total = rates.round((state.fresh or 0) + cost), rates.round((state.total or 0) + cost)
+end
+
+-- Take a grant out of its bucket. Returns how much was still there.
+local function remove_from_window(gate, cost, granted_at)
+  local state = gate.state
+  if not state.last or granted_at + gate.window <= now then
+    return 0
+  end
+  for index, bucket in ipairs(state.oldest and redis.call("LRANGE", buckets_key(gate), "0", "-1") or {}) do
+    local last, charged = read_bucket(bucket)
+    if last >= granted_at then
+      cost = math.min(cost, charged)
+      redis.call("LSET", buckets_key(gate), index - 1, last .. " " .. rates.round(charged - cost))
+      state.total = rates.round(state.total - cost)
+      return cost
+    end
+  end
+  cost = math.min(cost, state.fresh)
+  state.fresh, state.total = rates.round(state.fresh - cost), rates.round(state.total - cost)
+  return cost
+end
+
+-- The earliest that the pace may resume from: a late worker may catch up a little, but not beyond a burst.
+local function pace_floor(gate)
+  local catch_up = math.max(0, gate.catch_up - math.max(0, gate.burst - 1) * gate.interval)
+  return math.max(gate.tat or now, now - math.max(catch_up, gate.state.credit or 0))
+end
+
+function rates.charge(gate, cost, run_at)
+  add_to_window(gate, cost)
+  set_tat(gate, math.max(pace_floor(gate), run_at) + cost * gate.interval)
+  gate.state.credit = gate.state.credit and gate.tat < now and now - gate.tat + gate.catch_up or nil
+end
+
+function rates.refund(gate, cost, granted_at)
+  local refunded = remove_from_window(gate, cost, granted_at)
+  if refunded > 0 then
+    local state = gate.state
+    local after_pause = state.retry_at and math.min(gate.tat, state.retry_at + gate.burst * gate.interval)
+    set_tat(gate, math.max(pace_floor(gate) - refunded * gate.interval, after_pause or 0))
+    -- The pace may fall this far behind without loss, or a large refund could not be used.
+    state.credit = gate.tat < now and now - gate.tat + gate.catch_up or nil
+  end
+end
+
+-- A grant that was used late counts from now.
+function rates.redate(gate, cost, granted_at)
+  remove_from_window(gate, cost, granted_at)
+  add_to_window(gate, cost)
+end
+
+-- The API refused a call granted at `granted_at`. Restart paced at `resume_at`, and slower if adaptive.
+function rates.back_off(gate, resume_at, granted_at)
+  local state = gate.state
+  -- Calls that were already on their way at the last cut say nothing new.
+  if gate.rate.adaptive and gate.size > 0 and not (state.cut and granted_at < state.cut.at) then
+    -- What the window holds is about what the API accepted.
+    local current = share(gate)
+    local accepted = math.max(current / 2, math.min(current, (state.total or 0) / gate.size))
+    state.cut = { share = math.max(0.92 * accepted, 1 / gate.size), at = resume_at }
+    set_pace(gate)
+  end
+  state.credit = nil
+  set_tat(gate, math.max(gate.tat or 0, resume_at + math.max(0, gate.burst - 1) * gate.interval))
+end
+
+return rates

@@ -1,0 +1,1 @@
+"""Example tasks, which `rqlimit worker` runs as they are."""
