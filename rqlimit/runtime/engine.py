@@ -23,6 +23,7 @@ from rqlimit.runtime.planner import Planner, QueueSelector
 from rqlimit.runtime.processes import ProcessExecutor
 from rqlimit.runtime.profile import Profile
 from rqlimit.runtime.run import Grant, Run
+from rqlimit.runtime.tally import Tally
 from rqlimit.runtime.threads import ThreadExecutor
 from rqlimit.runtime.verdicts import Stop
 from rqlimit.store import exchanges
@@ -59,6 +60,7 @@ class Engine(Exchanger):
         self._profiles: dict[bytes, Profile] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
         self._errands: set[asyncio.Task[None]] = set()
+        self._tally = Tally(self.store, host.worker)
         self._absences = Absences(self.report)
         self._coroutines = CoroutineExecutor(self._finish)
         self._threads = ThreadExecutor(self._finish, self.report)
@@ -72,10 +74,12 @@ class Engine(Exchanger):
 
     def loops(self) -> list[Coroutine[Any, Any, None]]:
         notices = self.listen_for_notices(keeps_time=True)
-        return [self.exchange_forever(), self.poll_forever(), notices, self._listen_for_work()]
+        listeners = [notices, self._listen_for_work()]
+        return [self.exchange_forever(), self.poll_forever(), *listeners, self._tally.flush_forever()]
 
     async def close(self) -> None:
         self._threads.close()
+        await self._tally.close()
         await self._processes.close()
 
     # What runs ask for, from any thread.
@@ -308,6 +312,7 @@ class Engine(Exchanger):
             timer.cancel()
             self.host.note("done", run.job_id)
         self._queue_endings(run)
+        self._tally.note(run)
         self.kick()
         if not self.is_claiming:
             self.has_changed.set()

@@ -20,6 +20,7 @@ from rqlimit.runtime.lifecycle import call_worker_hooks
 from rqlimit.runtime.logs import log
 from rqlimit.runtime.planner import QueueSelector
 from rqlimit.runtime.run import Run
+from rqlimit.runtime.ticker import tick_forever
 from rqlimit.store import controls, exchanges
 from rqlimit.store.request import Operation
 
@@ -52,7 +53,7 @@ class Shift:
 
     async def serve(self) -> None:
         """Run jobs until drained. Raises LeaseLost, with jobs still running."""
-        loops = self.engine.loops()
+        loops = [*self.engine.loops(), tick_forever(self.app, self.host.worker)]
         if self.settings.burst:
             loops.append(self._end_when_out_of_work())
         if self.settings.max_memory:
