@@ -7,24 +7,27 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from rqlimit._durations import Duration, milliseconds, seconds
-from rqlimit._errors import ConfigurationError
+from rqlimit._errors import ConfigurationError, InvalidArguments
+from rqlimit._ledger import checked_cost
 from rqlimit._limits import (
     Concurrency,
     FromArguments,
     Limit,
     LimitUse,
     Rate,
-    checked_cost,
     key_text,
     whole_number,
 )
 from rqlimit._names import importable_module
 from rqlimit._retry import Retry
+from rqlimit._schedule import schedule_of
 from rqlimit._signature import Signature
 from rqlimit.store.header import DEFAULT_RESULT_TTL_MS, Batching
 from rqlimit.store.text import checked_name, quote, quote_key
 
 if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
     from rqlimit._app import App
 
 MOST_LIMITS = 16
@@ -42,9 +45,9 @@ class Settings(TypedDict, total=False):
     executor: Literal["thread", "process"]
     result_ttl: Duration
     failed_ttl: Duration
-    every: Duration
-    cron: str
-    timezone: str
+    every: Duration | None
+    cron: str | None
+    timezone: str | ZoneInfo | None
     overlap: bool
 
 
@@ -101,6 +104,9 @@ class Definition:
         uses = self._uses(settings)
         self.tolls = [self._toll(use) for use in uses]
         self.batch = self._batching(*batch, uses) if batch else None
+        self.schedule = schedule_of(settings)
+        if self.schedule:
+            self._refuse_arguments()
 
     def gates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[dict[str, float], list[str]]:
         """A call's cost at each of its gates, and the gates where that is above the declared size."""
@@ -115,6 +121,15 @@ class Definition:
             if amount > limit.declaration.size:
                 oversize.append(gate)
         return gates, oversize
+
+    def _refuse_arguments(self) -> None:
+        try:
+            self.signature.pack_call((), {})
+        except InvalidArguments:
+            raise ConfigurationError(
+                f"A schedule calls {self.signature} with no arguments. Give its parameters defaults, "
+                "or schedule another task that enqueues this one."
+            ) from None
 
     def _uses(self, settings: Settings) -> list[LimitUse]:
         limits = settings.get("limits") or ()
