@@ -19,7 +19,7 @@ from rqlimit._hooks import HookDecorators, Hooks
 from rqlimit._job import Job
 from rqlimit._limits import Limit, LimitControl, whole_number
 from rqlimit._names import importable_module
-from rqlimit._permit import Permits
+from rqlimit._permit_desk import PermitDesk
 from rqlimit._producer import Producer
 from rqlimit._queue import Queue
 from rqlimit._reader import Reader
@@ -107,8 +107,8 @@ class App(HookDecorators):
         return cast(Reader, vars(self).setdefault("reader", Reader(self.store)))
 
     @cached_property
-    def permits(self) -> Permits:
-        return cast(Permits, vars(self).setdefault("permits", Permits(self.store)))
+    def permits(self) -> PermitDesk:
+        return cast(PermitDesk, vars(self).setdefault("permits", PermitDesk(self.store)))
 
     def __repr__(self) -> str:
         return f"<App {self.namespace!r} with {len(self.tasks)} tasks>"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import getpass
-import math
 import re
 import socket
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from rqlimit._current import running
 from rqlimit._durations import Duration, describe, milliseconds
 from rqlimit._errors import ConfigurationError, InvalidArguments
+from rqlimit._ledger import checked_cost as checked_cost
 from rqlimit._permit import Permit
 from rqlimit.store import controls
 from rqlimit.store.controls import Declaration
@@ -216,18 +216,6 @@ def key_text(key: object) -> str:
             "Use text, a number, or a tuple of them."
         )
     return str(key)
-
-
-def checked_cost(cost: Any, limit: str) -> float:
-    """Costs are kept to six decimals, rounded up."""
-    if type(cost) is int and 0 <= cost <= LARGEST_SIZE * 1000:
-        return cost
-    try:
-        if not isinstance(cost, str | bytes) and 0 <= (number := float(cost)) <= LARGEST_SIZE * 1000:
-            return math.ceil(round(number * 1e6, 3)) / 1e6
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise InvalidArguments(f"A cost at the limit {limit!r} must be a number from 0 up, not {cost!r:.80}.")
 
 
 def whole_number(value: int, what: str, least: int, most: int = LARGEST_SIZE) -> int:

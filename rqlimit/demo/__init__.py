@@ -1,0 +1,1 @@
+"""`rqlimit demo`: real workers against an API that enforces a quota, all on this machine."""
