@@ -170,6 +170,10 @@ class App(HookDecorators):
         settings = {name: value for name, value in given.items() if name in Settings.__annotations__}
         options = {name: value for name, value in given.items() if name not in settings}
         definition = Definition(self, function, cast(Settings, settings), batch)
+        if definition.schedule and (options.get("job_id") or options.get("at")):
+            raise ConfigurationError(
+                "job_id= and at= cannot go with a schedule, which makes a job at each tick."
+            )
         fair_key = options.get("fair_key")
         if isinstance(fair_key, str) and fair_key in inspect.signature(function).parameters:
             options["fair_key"] = ArgumentName(fair_key)

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
 
-from rqlimit._coalesce import Coalesce
+from rqlimit._coalesce import Coalesce, Throttle
 from rqlimit._definition import Definition
 from rqlimit._delays import RandomDelay
 from rqlimit._durations import Duration, milliseconds
@@ -139,6 +139,8 @@ class Template:
             self.placing.unique = f"{self.header.task}={quote_key(unique)}"
         if not isinstance(coalesce, Coalesce | None):
             raise ConfigurationError(f"coalesce={coalesce!r} must be a Debounce, Throttle, Audit or Sample.")
+        if isinstance(coalesce, Throttle) and self.header.result_ttl:
+            self.header.result_ttl += coalesce.period_ms  # Callers are given this job for the whole period.
         self._is_digested = unique is True
         self._merge_key = getter(coalesce.key, "key") if coalesce and coalesce.key is not None else None
         self._varies = bool(self._is_digested or coalesce or self._random_delay)

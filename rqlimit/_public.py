@@ -3,6 +3,7 @@
 from rqlimit._app import App, app
 from rqlimit._call import Call, aenqueue_many, enqueue_many
 from rqlimit._coalesce import Audit, Debounce, Sample, Throttle
+from rqlimit._counter import Counter, CounterTimeout
 from rqlimit._current import CurrentJob, current
 from rqlimit._delays import Exponential, Normal, Pareto, RandomDelay, Uniform
 from rqlimit._errors import (
@@ -55,6 +56,8 @@ __all__ = [
     "ConfigurationError",
     "CorruptJob",
     "CostTooHigh",
+    "Counter",
+    "CounterTimeout",
     "CurrentJob",
     "Debounce",
     "EnqueueUncertain",
