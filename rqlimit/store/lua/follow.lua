@@ -25,6 +25,10 @@ else
 end
 if is_live then
   space.allow_when_full()
-  watchers.subscribe(watchers.stream_topic(stream), reader)
+  if kind == "results" then
+    watchers.subscribe(watchers.stream_topic(stream), reader)
+  else
+    watchers.follow_updates(id, reader)
+  end
 end
 return state or ""

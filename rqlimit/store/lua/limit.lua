@@ -50,8 +50,7 @@ if gate_id ~= "" then
   override(gate.state)
   gates.configure(gate)
   chores.reopen(gate)
-  local is_overridden = gate.state.size or gate.state.paused
-  redis.call(is_overridden and "SADD" or "SREM", space.prefix .. "overrides:" .. name, gate_id)
+  gates.list_override(gate)
 end
 space.commit()
 return declared and 1 or 0

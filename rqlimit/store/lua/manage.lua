@@ -67,7 +67,7 @@ space.allow_when_full()
 space.budget = 200
 local replies = {}
 for index = 3, #ARGV do
-  local job = jobs.get(ARGV[index])
+  local job = jobs.get(ARGV[index]) or action == "purge" and outcomes.salvage_failed(ARGV[index])
   if job then
     replies[#replies + 1] = actions[action](job) and 1 or 0
   else

@@ -14,9 +14,10 @@ local FIRST_HOLD_MS = 250
 local now = space.now
 local admission = {}
 
-local function current_hold(gate)
+-- Only another lane ends a hold. The holder's header has been read already, and would miss the doubling.
+local function current_hold(gate, lane)
   local hold = gate.state.hold
-  if hold and hold.lapses_at and hold.lapses_at <= now then
+  if hold.lane ~= lane.id and hold.lapses_at and hold.lapses_at <= now then
     local holder = jobs.get(hold.job)
     if holder then
       jobs.save(holder, { lapses = hold.lapses + 1 })
@@ -49,7 +50,7 @@ end
 
 -- When the gate may admit this lane's head.
 local function ready_at(gate, cost, lane, score, job)
-  local hold = gate.state.hold and current_hold(gate)
+  local hold = gate.state.hold and current_hold(gate, lane)
   local is_holder = hold and hold.lane == lane.id
   local ready = gates.admits_at(gate, cost, 0, is_holder and hold.tat)
   if hold and not is_holder and outranks(hold, lane, score) then
@@ -95,10 +96,8 @@ end
 function admission.take(lane, costs, place)
   for _, gate in ipairs(lane.path) do
     gates.take(gate, costs[gate.id] or 0, place)
-    if gate.state.hold and gate.state.hold.lane == lane.id then
-      gates.drop_hold(gate)
-    end
   end
+  lanes.drop_holds(lane)
 end
 
 return admission

@@ -82,13 +82,13 @@ end
 
 function on.stray(id)
   local job = jobs.get(id)
-  if job and not job.header.ran and waiting.take(job) then
+  if job and job.header.stray and waiting.take(job) then
     outcomes.fail(job, "UnknownTask", "For a day, no worker that knows its task has started it.")
   end
 end
 
 function on.forget(id)
-  local job = jobs.get(id)
+  local job = jobs.get(id) or outcomes.salvage_failed(id)
   if job and job.header.failed then
     outcomes.clear_failure(job)
     jobs.delete(job)
@@ -105,6 +105,8 @@ function on.stop(id, name)
     local job = jobs.get(job_id)
     if job then
       claims.cancel(job, group.stopped)
+    else
+      gates.open(gates.get("~" .. id)) -- Its record is corrupt. A claim fails it, once it can reach its lane.
     end
   end)
 end
@@ -147,13 +149,9 @@ local function promote(schedule)
     redis.call("ZREMRANGEBYRANK", schedule.key, 0, #rows / 2 - 1)
   end
   for index = 1, #rows, 2 do
-    local id = jobs.id_of(rows[index])
-    local job = jobs.get(id)
-    if job then
-      waiting.count_scheduled(job.header, -1)
-      lanes.add(job, rows[index + 1] + schedule.offset)
-    else
-      outcomes.fail_corrupt(jobs.salvage(id, {}))
+    local corrupt = waiting.promote(rows[index], rows[index + 1] + schedule.offset)
+    if corrupt then
+      outcomes.fail_corrupt(corrupt)
     end
   end
   return first_score(schedule.key) + schedule.offset

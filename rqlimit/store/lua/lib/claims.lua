@@ -6,6 +6,7 @@
 
 local space = require("space")
 local counts = require("counts")
+local timers = require("timers")
 local queues = require("queues")
 local jobs = require("jobs")
 local gates = require("gates")
@@ -24,8 +25,14 @@ function claims.cancels_key(worker)
   return space.prefix .. "cancels:" .. worker
 end
 
+-- A claim that cannot be read must still end, or its lease never would. The job's record stands in for it.
+local function salvage(id)
+  local job = jobs.get(id) or jobs.salvage(id, {})
+  return jobs.parse(id, job.text .. space.digits(space.micros) .. " " .. space.now)
+end
+
 function claims.parse(worker, id, text)
-  local job = jobs.parse(id, text)
+  local job = jobs.parse(id, text) or text and id ~= claims.PADDING and salvage(id)
   if job then
     job.worker, job.grant, job.payload = worker, job.payload, nil
   end
@@ -70,11 +77,15 @@ end
 function claims.release(job)
   local header = job.header
   local ordered
+  for id, cost in pairs(header.kept) do
+    ordered = ordered or {}
+    ordered[id] = cost
+  end
   for id, cost in pairs(claims.costs(job)) do
     local gate = gates.get(id)
     if gate.declared.ordered or header.kept[id] then
       ordered = ordered or {}
-      ordered[id] = cost
+      ordered[id] = ordered[id] or cost
     elseif not (header.away and header.group and id == "~" .. header.group) then
       gates.release(gate, cost)
     end
@@ -107,6 +118,10 @@ end
 
 -- Have a job whose run has ended wait again: in its old place, or after `delay_ms`.
 function claims.requeue(job, changes, delay_ms)
+  if job.header.stray and not changes.stray then -- A worker has known its task after all.
+    changes.stray = false
+    timers.clear("stray " .. job.id)
+  end
   jobs.save(job, changes)
   if delay_ms then
     waiting.put(job, space.take_places(1) + delay_ms * 1000, waiting.delayed)

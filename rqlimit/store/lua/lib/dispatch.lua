@@ -41,6 +41,7 @@ local function fail_corrupt(lane, entry)
   lanes.remove(lane, entry)
   local group = string.match(lane.id, "|~([^|]*)")
   outcomes.fail_corrupt(jobs.salvage(jobs.id_of(entry), { queue = lane.queue, group = group }))
+  jobs.flush() -- That may have closed a group, and so enqueued its final job.
 end
 
 local function is_beyond_horizon(lane, place)
@@ -85,6 +86,7 @@ local function serve_batch(lane, score, leader)
   local members, costs, rows, is_full = gather(lane, leader)
   local leaves_at = math.ceil(rows[2] / 1000) + leader.header.batch.wait
   if not is_full and leaves_at > space.now and leader.header.batch.wait > 0 then
+    lanes.drop_holds(lane)
     tree.move(lane, nil)
     timers.set("lane " .. lane.id, leaves_at)
     return 0
@@ -107,11 +109,11 @@ local function serve_batch(lane, score, leader)
 end
 
 -- A resuming job keeps its claim, and the time of its grant.
-local function resume(worker, id, record, place)
-  claims.save(claims.get(worker, id), { away = false })
-  counts.add("away " .. jobs.parse(id, record).header.queue, -1)
+local function resume(job, place)
+  claims.save(job, { away = false })
+  counts.add("away " .. job.header.queue, -1)
   local started = dispatch.started
-  started[#started + 1], started[#started + 2], started[#started + 3] = id, record, place
+  started[#started + 1], started[#started + 2], started[#started + 3] = job.id, job.text, place
 end
 
 -- Start up to `room` jobs from the best lane. Returns how many started, or nil if none may for now.
@@ -124,7 +126,8 @@ local function serve(worker, lane, score, rival, room)
   end
   local count, gate, is_oversize = 0, nil, nil
   for index = 1, #ids do
-    local job, place = jobs.parse(ids[index], records[index]), rows[2 * index]
+    local job = is_resuming and claims.get(worker, ids[index]) or jobs.parse(ids[index], records[index])
+    local place = rows[2 * index]
     if index > 1 and (not job or score >= rival or next(gates.opened)) then
       break
     elseif not job then
@@ -142,7 +145,7 @@ local function serve(worker, lane, score, rival, room)
       admission.take(lane, job.header.gates, tonumber(place))
     end
     if is_resuming then
-      resume(worker, job.id, records[index], place)
+      resume(job, place)
     else
       start(job, records[index], place)
     end

@@ -56,7 +56,7 @@ function gates.get(id)
     local text = redis.call("HGET", GATES, id)
     local state = text and cjson.decode(text) or { used = 0, queued = 0, lanes = 0 }
     local name = string.match(id, "^[^=]*")
-    gate = { id = id, name = name, state = state, text = text, used = state.used, queued = state.queued }
+    gate = { id = id, name = name, state = state, text = text, used = state.used, queued = state.queued, expired = 0 }
     gates.configure(gate)
     cache[id] = gate
   end
@@ -134,12 +134,23 @@ function gates.back_off(gate, resume_at, granted_at)
   gates.drop_hold(gate)
 end
 
+-- "overrides:<limit>" lists the gates that an operator has resized or paused one by one.
+function gates.list_override(gate)
+  local is_overridden = gate.state.size or gate.state.paused
+  redis.call(is_overridden and "SADD" or "SREM", space.prefix .. "overrides:" .. gate.name, gate.id)
+end
+
 local function is_worth_keeping(gate)
   local state = gate.state
-  if state.used > 0 or state.queued > 0 or state.size or state.paused then
+  if state.paused and pause_end(state.paused) <= now then
+    state.paused = nil
+    gates.list_override(gate)
+  end
+  if state.used > 0 or state.queued > 0 or state.size then
     return true
   end
-  local matters_until = math.max(state.retry_at or 0, gate.rate and rates.matters_until(gate) or 0)
+  local matters_until =
+    math.max(pause_end(state.paused), state.retry_at or 0, gate.rate and rates.matters_until(gate) or 0)
   if matters_until > now then
     gates.remind(gate, matters_until)
   end
@@ -175,6 +186,7 @@ space.on_commit(function()
         timers.clear("gate " .. id)
       end
     end
+    rates.trim(gate)
   end
   space.bulk("HSET", GATES, saved)
   space.bulk("HDEL", GATES, deleted)

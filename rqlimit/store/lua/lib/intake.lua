@@ -61,7 +61,7 @@ local function merge(job, payload, options)
     return (timers.get("unmerge " .. mode.key) or 0) > now and id
   end
   local earlier = id and jobs.get(id)
-  if not earlier or earlier.header.ran or earlier.header.failed then
+  if not earlier or earlier.header.ran or earlier.header.failed or earlier.header.group ~= job.header.group then
     return
   end
   local place, schedule = waiting.take(earlier)
@@ -110,6 +110,11 @@ local function unique_field(header, options)
   return hash, options.unique
 end
 
+local function is_unfinished(id)
+  local job = jobs.get(id)
+  return job and job.header.unique and not job.header.failed
+end
+
 local function add_one(job, payload, options)
   local header, id = job.header, job.id
   if options.named and (jobs.get(id) or redis.call("EXISTS", space.prefix .. "outcome:" .. id) == 1
@@ -124,6 +129,9 @@ local function add_one(job, payload, options)
   elseif options.unique and (group or not group_id) then
     hash, field = unique_field(header, options)
     same = redis.call("HGET", hash, field)
+    if same and not group and not is_unfinished(same) then
+      same = nil -- Its record was corrupt, so it could not give up its uniqueness.
+    end
   end
   if same then
     return "same", same

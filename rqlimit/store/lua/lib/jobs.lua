@@ -19,17 +19,32 @@ local known = {} -- by id; false for a job that is gone
 local changed = {} -- ids to write
 local jobs = { key = JOBS }
 
-local function is_sound(header)
-  if type(header.task) ~= "string" or type(header.queue) ~= "string" or type(header.gates) ~= "table" then
-    return false
-  end
-  for _, cost in pairs(header.gates) do
-    if type(cost) ~= "number" then
+-- The fields that scripts compute with. One of another type would abort a script halfway, at every try.
+local TYPES = {
+  task = "string", queue = "string", fair = "string", group = "string", ticket = "string", unique = "string",
+  merge = "string", gates = "table", kept = "table", took = "table", batch = "table",
+  priority = "number", attempt = "number", result_ttl = "number", failed_ttl = "number", merged_at = "number",
+  lapses = "number", crashes = "number", losses = "number",
+}
+
+local function are_costs(costs)
+  for gate, cost in pairs(costs) do
+    if type(gate) ~= "string" or type(cost) ~= "number" then
       return false
     end
   end
-  return type(header.priority) == "number" and type(header.attempt) == "number"
-    and type(header.result_ttl) == "number" and type(header.kept) == "table"
+  return true
+end
+
+local function is_sound(header)
+  for name, value in pairs(header) do
+    if TYPES[name] and type(value) ~= TYPES[name] then
+      return false
+    end
+  end
+  local batch = header.batch
+  return header.task and are_costs(header.gates) and are_costs(header.kept)
+    and (not batch or type(batch.size) == "number" and type(batch.wait) == "number")
 end
 
 -- Nil if the text is not a header.
@@ -74,7 +89,7 @@ end
 
 -- A job whose record cannot be read, rebuilt from what its surroundings say, so that it can be failed.
 function jobs.salvage(id, fields)
-  fields.task = "unknown"
+  fields.task, fields.big = "unknown", redis.call("HEXISTS", PAYLOADS, id) == 1
   return jobs.edit({ id = id, header = NONE, payload = "" }, fields)
 end
 

@@ -96,15 +96,21 @@ local function set_head(lane, place)
   end
 end
 
+function lanes.drop_holds(lane)
+  for _, gate in ipairs(lane.path) do
+    if gate.state.hold and gate.state.hold.lane == lane.id then
+      gates.drop_hold(gate)
+    end
+  end
+end
+
 -- File a lane afresh, keeping its turn: what was decided about it or its old head no longer stands.
 function lanes.refile(lane, with_new_turn)
   local score, head = tree.lift(lane), head_of(lane)
   local turn = score and not with_new_turn and turn_of(lane, score) or space.next_turn()
   tree.move(lane, head and lanes.score(lane, head, turn))
+  lanes.drop_holds(lane)
   for _, gate in ipairs(lane.path) do
-    if gate.state.hold and gate.state.hold.lane == lane.id then
-      gate.state.hold = nil
-    end
     gates.open(gate)
   end
   queues.stir(lane.queue)
@@ -145,6 +151,7 @@ function lanes.remove(lane, entry)
       set_head(lane, tonumber(redis.call("ZRANGE", lane.key, "0", "0", "WITHSCORES")[2]))
       lanes.refile(lane)
     end
+    queues.stir(lane.queue) -- A resuming job had a slot of the queue reserved.
   end
   return place
 end
@@ -161,6 +168,7 @@ end
 function lanes.set_aside(lane, gate)
   gate.state.oversize = true
   redis.call("SADD", space.prefix .. "oversize:" .. gate.id, lane.id)
+  lanes.drop_holds(lane)
   tree.move(lane, nil)
 end
 

@@ -3,6 +3,7 @@
 local space = require("space")
 local jobs = require("jobs")
 local tree = require("tree")
+local lanes = require("lanes")
 local outcomes = require("outcomes")
 local claims = require("claims")
 local crashes = require("crashes")
@@ -14,7 +15,11 @@ local function hand_back(job, ending, cause, is_alone)
   if claims.finish(job) then
     return
   elseif job.header.permit then
+    local asked_again = jobs.get(job.id)
     outcomes.conclude(job, "c", "")
+    if asked_again and asked_again.header.queue ~= job.header.queue then
+      jobs.save(asked_again)
+    end
   elseif ending == "stopped" then
     claims.requeue(job, { ran = true })
   elseif ending == "crashed" and is_alone then
@@ -28,9 +33,14 @@ end
 local function withdraw_permits(worker)
   local lane_ids = redis.call("ZRANGE", space.prefix .. "lanes:~" .. worker, 0, 99)
   for _, id in ipairs(lane_ids) do
-    for _, entry in ipairs(redis.call("ZRANGE", tree.lane(id).key, 0, math.max(0, math.floor(space.budget)))) do
+    local lane = tree.lane(id)
+    for _, entry in ipairs(redis.call("ZRANGE", lane.key, 0, math.max(0, math.floor(space.budget)))) do
       space.budget = space.budget - 1
-      claims.cancel(jobs.get(entry), "", true)
+      lanes.remove(lane, entry)
+      local permit = jobs.get(entry) or jobs.salvage(entry, { queue = lane.queue })
+      if permit.header.queue == lane.queue then -- or else it has been asked for again, under a new lease
+        jobs.delete(permit)
+      end
     end
   end
   return #lane_ids > 0

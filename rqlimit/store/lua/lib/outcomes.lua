@@ -108,6 +108,12 @@ function outcomes.fail_corrupt(job)
   outcomes.fail(job, "CorruptJob", "Its record in Redis is missing or cannot be read. Enqueue it again.")
 end
 
+-- A failed job whose record has since been spoiled, rebuilt from its outcome so that it can be deleted.
+function outcomes.salvage_failed(id)
+  local failed, queue = string.match(redis.call("GET", OUTCOME .. id) or "", "^f%d+ (%d+) (%S+) ")
+  return failed and jobs.salvage(id, { queue = queue, failed = tonumber(failed), errors = true })
+end
+
 -- Take a failed job off the list of failures, to retry it or to delete it.
 function outcomes.clear_failure(job)
   local failed = space.prefix .. "failed:" .. job.header.queue

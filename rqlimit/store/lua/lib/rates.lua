@@ -3,6 +3,9 @@
 -- The window is kept in up to 100 buckets, each expiring by its latest grant. The open bucket is `fresh`,
 -- last charged at `last`. Closed ones are "<last> <cost>" in a list, the first of them dated `oldest`.
 -- `total` is the sum of all. `tat` is when the pace next admits a job; it is stored as text to stay exact.
+--
+-- Scripts that only look at a gate do not save its state, so reading must not change the list either. Expired
+-- buckets are counted in `gate.expired`, and rates.trim removes them when the state is saved.
 
 local space = require("space")
 
@@ -25,6 +28,10 @@ local function read_bucket(text)
   return tonumber(last), tonumber(cost)
 end
 
+local function closed_buckets(gate)
+  return gate.state.oldest and redis.call("LRANGE", buckets_key(gate), gate.expired, "-1") or {}
+end
+
 local function set_tat(gate, tat)
   gate.tat, gate.state.tat, gate.state.interval = tat, string.format("%.5f", tat), gate.interval
 end
@@ -44,7 +51,9 @@ local function set_pace(gate)
   gate.tat = tonumber(state.tat)
   local since = math.max(now, state.retry_at or 0, state.first_at or 0)
   if gate.tat and gate.tat > since and math.abs(state.interval / gate.interval - 1) > 1e-9 then
-    set_tat(gate, since + (gate.tat - since) * gate.interval / state.interval) -- resized
+    -- Resized. A smaller size stretches the wait, but a window from now it owes nothing for the old one's jobs.
+    local wait = gate.tat - since
+    set_tat(gate, since + math.min(wait * gate.interval / state.interval, math.max(wait, gate.window)))
   end
 end
 
@@ -57,9 +66,10 @@ function rates.refresh(gate)
     rates.forget(gate)
   end
   while state.oldest and state.oldest + gate.window <= now do
-    local _, cost = read_bucket(redis.call("LPOP", buckets_key(gate)))
-    state.total = rates.round(state.total - (cost or 0))
-    state.oldest = read_bucket(redis.call("LINDEX", buckets_key(gate), "0"))
+    local pair = redis.call("LRANGE", buckets_key(gate), gate.expired, gate.expired + 1)
+    local _, cost = read_bucket(pair[1])
+    state.total, state.oldest = rates.round(state.total - (cost or 0)), read_bucket(pair[2])
+    gate.expired = gate.expired + 1
   end
   set_pace(gate)
 end
@@ -67,9 +77,15 @@ end
 function rates.forget(gate)
   local state = gate.state
   if state.oldest then
-    redis.call("DEL", buckets_key(gate))
+    gate.expired = redis.call("LLEN", buckets_key(gate))
   end
   state.total, state.fresh, state.last, state.oldest = nil, nil, nil, nil
+end
+
+function rates.trim(gate)
+  if gate.expired > 0 then
+    redis.call("LTRIM", buckets_key(gate), gate.expired, "-1")
+  end
 end
 
 -- Until when an idle gate's state still matters.
@@ -91,7 +107,7 @@ local function window_admits_at(gate, cost, reserved)
   elseif excess > (state.total or 0) then
     return math.huge
   end
-  for _, bucket in ipairs(state.oldest and redis.call("LRANGE", buckets_key(gate), "0", "-1") or {}) do
+  for _, bucket in ipairs(closed_buckets(gate)) do
     local last, freed = read_bucket(bucket)
     excess = rates.round(excess - freed)
     if excess <= 0 then
@@ -129,11 +145,11 @@ local function remove_from_window(gate, cost, granted_at)
   if not state.last or granted_at + gate.window <= now then
     return 0
   end
-  for index, bucket in ipairs(state.oldest and redis.call("LRANGE", buckets_key(gate), "0", "-1") or {}) do
+  for index, bucket in ipairs(closed_buckets(gate)) do
     local last, charged = read_bucket(bucket)
     if last >= granted_at then
       cost = math.min(cost, charged)
-      redis.call("LSET", buckets_key(gate), index - 1, last .. " " .. rates.round(charged - cost))
+      redis.call("LSET", buckets_key(gate), gate.expired + index - 1, last .. " " .. rates.round(charged - cost))
       state.total = rates.round(state.total - cost)
       return cost
     end

@@ -6,6 +6,7 @@ local space = require("space")
 
 local WATCHERS = space.prefix .. "watchers"
 local REPLIES_TTL_MS = "120000" -- Readers watch again sooner than this, so expiry loses nothing.
+local FOLLOWED = "+" -- stands among a job's readers when someone follows its updates
 local topics, news = {}, {}
 local watchers = {}
 
@@ -27,6 +28,12 @@ function watchers.stream_topic(stream)
   return "\2" .. stream
 end
 
+-- Followers watch the job as well, so this subscription goes when the job ends, even with no update.
+function watchers.follow_updates(id, reader)
+  watchers.subscribe(watchers.stream_topic("updates:" .. id), reader)
+  watchers.subscribe(id, FOLLOWED)
+end
+
 space.on_commit(function()
   if #topics == 0 or redis.call("EXISTS", WATCHERS) == 0 then
     return
@@ -37,9 +44,13 @@ space.on_commit(function()
       local topic = topics[index]
       served[#served + 1] = topic
       for reader in string.gmatch(readers, "%S+") do
-        local fields = space.slot(replies, reader)
-        fields[#fields + 1] = topic
-        fields[#fields + 1] = news[topic]
+        if reader == FOLLOWED then
+          served[#served + 1] = watchers.stream_topic("updates:" .. topic)
+        else
+          local fields = space.slot(replies, reader)
+          fields[#fields + 1] = topic
+          fields[#fields + 1] = news[topic]
+        end
       end
     end
   end
