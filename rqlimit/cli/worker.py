@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
 
 import click
@@ -49,6 +50,10 @@ def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | Non
 )
 @click.option("--allow-eviction", is_flag=True, help="Run even if Redis may evict jobs.")
 @click.option(
+    "--health-port", type=click.IntRange(1, 65535), metavar="PORT", help="Serve /live and /ready over HTTP."
+)
+@click.option("--health-host", default="127.0.0.1", metavar="HOST", help="Where to serve them.")
+@click.option(
     "--log-level",
     default="info",
     type=click.Choice(["debug", "info", "warning", "error", "critical"], case_sensitive=False),
@@ -59,6 +64,8 @@ def worker(
     processes: int,
     max_jobs: int | None,
     max_memory: int | None,
+    health_port: int | None,
+    health_host: str,
     log_level: str,
     url: str | None,
     namespace: str | None,
@@ -68,6 +75,9 @@ def worker(
 
     With no MODULE, it imports those in $RQLIMIT_TASKS, or in `tasks` under [tool.rqlimit] in pyproject.toml.
     """
+    if sys.platform == "win32":
+        raise click.ClickException("This needs Linux, macOS or WSL. On Windows, use rqlimit.Worker().run().")
+
     import asyncio
     import dataclasses
     from typing import cast
@@ -84,5 +94,6 @@ def worker(
         max_memory=max_memory,
         log_level=log_level,
     )
+    health = (health_host.strip() or "127.0.0.1", health_port) if health_port else None
     logs.configure(log_level)
-    asyncio.run(Supervisor(settings, processes, url, namespace).run())
+    asyncio.run(Supervisor(settings, processes, url, namespace).run(health))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import io
 import os
-import select
+import selectors
 import signal
 import socket
 import sys
@@ -14,6 +15,8 @@ from collections.abc import AsyncIterator
 from typing import Any, NoReturn
 
 import msgpack
+
+_TEXT_ERRORS = "surrogatepass"  # A path or an error's message need not be valid Unicode.
 
 
 class Subprocess:
@@ -39,6 +42,10 @@ class Subprocess:
                 pass_fds=(theirs.fileno(), held),
                 start_new_session=own_group,
             )
+        except BaseException:
+            ours.close()
+            os.close(lifeline)
+            raise
         finally:
             theirs.close()
             os.close(held)
@@ -50,12 +57,12 @@ class Subprocess:
     def send(self, *message: Any) -> None:
         """Never blocks. A message to a process that has died is dropped."""
         if self._socket.fileno() >= 0:
-            self._outbox += msgpack.packb(message)
+            self._outbox += msgpack.packb(message, unicode_errors=_TEXT_ERRORS)
             self._write()
 
     async def messages(self) -> AsyncIterator[list[Any]]:
         """All that it says, until it has exited. Its own children may keep the socket open for longer."""
-        unpacker = msgpack.Unpacker(max_buffer_size=0)
+        unpacker = msgpack.Unpacker(max_buffer_size=0, unicode_errors=_TEXT_ERRORS)
         has_news = asyncio.Event()
         exited = asyncio.create_task(self._process.wait())
         exited.add_done_callback(lambda _: has_news.set())
@@ -77,6 +84,14 @@ class Subprocess:
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
             os.close(self._lifeline)
+
+    def kill_group(self) -> bool:
+        """Kill the process group that it leads, or led. Returns whether there was anything in it."""
+        try:
+            os.killpg(self.pid, signal.SIGKILL)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
 
     @property
     def cause_of_death(self) -> str:
@@ -116,7 +131,11 @@ class Parent:
         for descriptor in (channel, lifeline):
             os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=channel)
-        self._unpacker = msgpack.Unpacker(max_buffer_size=0)
+        self._socket.setblocking(True)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(channel, selectors.EVENT_READ)
+        self._selector.register(lifeline, selectors.EVENT_READ)
+        self._unpacker = msgpack.Unpacker(max_buffer_size=0, unicode_errors=_TEXT_ERRORS)
         self._sending = threading.Lock()
         self._target = -os.getpid() if os.getpgid(0) == os.getpid() else os.getpid()
         if sys.platform == "linux":
@@ -128,16 +147,23 @@ class Parent:
             fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
         self.settings: dict[str, Any] = (self.receive(None) or [])[1]
         sys.path[:] = self.settings["path"]
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(line_buffering=True)  # What a job prints must survive a kill.
 
     def send(self, *message: Any) -> None:
         with self._sending, contextlib.suppress(OSError):
-            self._socket.sendall(msgpack.packb(message))
+            self._socket.sendall(msgpack.packb(message, unicode_errors=_TEXT_ERRORS))
 
     def receive(self, seconds: float | None) -> list[Any] | None:
         """The next message, or None after so long without one."""
         while (message := next(self._unpacker, None)) is None:
-            if not select.select([self._socket], [], [], seconds)[0]:
+            readable = [key.fd for key, _ in self._selector.select(seconds)]
+            if not readable:
                 return None
+            if readable != [
+                self._socket.fileno()
+            ]:  # The lifeline, which may have closed before it was armed.
+                self.die()
             data = b""
             with contextlib.suppress(OSError):
                 data = self._socket.recv(2**18)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import threading
 import time
@@ -15,7 +14,7 @@ from rqlimit.runtime.channel import Parent
 from rqlimit.runtime.discovery import load_app
 from rqlimit.runtime.engine import Engine
 from rqlimit.runtime.host import EXIT_AT, Host
-from rqlimit.runtime.lifecycle import run_on_fast_loop
+from rqlimit.runtime.lifecycle import handling_stop_signals, run_on_fast_loop
 from rqlimit.runtime.settings import WorkerSettings
 from rqlimit.runtime.worker import Worker
 from rqlimit.store.exchanges import Exchange
@@ -34,6 +33,7 @@ class SupervisedHost(Host):
         self.engine = engine
         engine.slots = self._parent.settings["slots"]
         store = engine.app.store
+        self.renewed(joined_at)
         self.note("joined", joined_at, store.transport.address.url, store.namespace, semaphores)
         threading.Thread(target=self._listen, args=(engine,), name="rqlimit-channel", daemon=True).start()
 
@@ -46,16 +46,18 @@ class SupervisedHost(Host):
         self.note("ended", last_words, self._worker.shift.is_out_of_work)
 
     def _listen(self, engine: Engine) -> None:
-        tick = min(0.25, self.settings.lease / 40)
+        tick = min(0.1, self.settings.lease / 50)
         while True:
-            # After a stall of our own, renewals may be waiting to be read. Judge the lease only after them.
-            message = self._parent.receive(tick)
-            while message:
+            # A job may take the interpreter lock between any two lines, while renewals pile up unread. So the
+            # lease is judged only when there are none, and as of before the wait that showed it.
+            now = time.monotonic()
+            if message := self._parent.receive(tick):
                 self._obey(engine, *message)
-                message = self._parent.receive(0)
-            self.check()
+                continue
+            engine.excuse_finished()
+            self.check(now)
             if self._is_fenced and engine.may_hold_slots and self.settings.stops_on_disconnect:
-                self._let_go(engine)
+                self._let_go(engine, now)
 
     def _obey(self, engine: Engine, name: str, *values: Any) -> None:
         if name == "renewed":
@@ -68,11 +70,11 @@ class SupervisedHost(Host):
         else:
             self._end_now(engine)
 
-    def _let_go(self, engine: Engine) -> None:
+    def _let_go(self, engine: Engine, now: float) -> None:
         if not engine.runs_with_slots():
+            self.note("slots", False)  # First, so that it cannot overtake the engine's next True.
             engine.may_hold_slots = False
-            self.note("slots", False)
-        elif time.monotonic() > self.renewed_at + EXIT_AT * self.settings.lease:
+        elif now > self.renewed_at + EXIT_AT * self.settings.lease:
             self._end_now(engine)
 
     def _end_now(self, engine: Engine) -> NoReturn:
@@ -83,33 +85,33 @@ class SupervisedHost(Host):
         self._parent.die()
 
 
+async def _serve(parent: Parent, worker: Worker) -> None:
+    host = SupervisedHost(parent, worker)
+    patient = parent.settings["is_replacement"]
+    await worker.serve(lambda: host, lambda: host.note("ready"), patient=patient, owns_process=True)
+    if host.engine and host.engine.runs:  # They will not stop, and neither would the loop.
+        sys.stdout.flush()
+        os._exit(0)
+
+
 def main() -> None:
     parent = Parent()
     settings = WorkerSettings(**parent.settings["settings"])
     logs.configure(settings.log_level or "info")
 
-    def on_signal(*_: object) -> None:
+    def on_signal() -> None:
         # Some service managers signal every process. If the supervisor is not stopping too, it replaces us.
         threading.Thread(target=parent.send, args=("signalled",)).start()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, on_signal)
     try:
-        worker = Worker(load_app(settings.modules, parent.settings["url"], parent.settings["namespace"]))
-        worker.settings = settings
-        host = SupervisedHost(parent, worker)
-
-        async def serve() -> None:
-            await worker.serve(
-                lambda: host, lambda: host.note("ready"), patient=parent.settings["is_replacement"]
-            )
-            if host.engine and host.engine.runs:  # They will not stop, and neither would the loop.
-                sys.stdout.flush()
-                os._exit(0)
-
-        run_on_fast_loop(serve())
-    except RqlimitError as error:
-        parent.send("failed", str(error))
+        with handling_stop_signals(on_signal):
+            worker = Worker(load_app(settings.modules, parent.settings["url"], parent.settings["namespace"]))
+            worker.settings = settings
+            run_on_fast_loop(_serve(parent, worker))
+    except Exception as error:
+        if not isinstance(error, RqlimitError):
+            logs.log.exception("worker process failed")
+        parent.send("failed", str(error) if isinstance(error, RqlimitError) else repr(error))
         sys.exit(1)
 
 

@@ -14,6 +14,7 @@ from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from rqlimit.runtime.run import Run
+from rqlimit.runtime.verdicts import Stop
 
 
 class CoroutineExecutor:
@@ -22,6 +23,7 @@ class CoroutineExecutor:
         self._on_finished = on_finished
         self._context = contextvars.copy_context()
         self._tasks: set[asyncio.Task[None]] = set()
+        self._worker_task = asyncio.current_task()
 
     def start(self, count: int = 1) -> None:
         """Have the backlog run."""
@@ -46,24 +48,26 @@ class CoroutineExecutor:
                 # Jobs that suspend come together, so start a Task for each now, not one per turn of the loop.
                 self.start(0 if is_spare else len(backlog))
                 run.task = task
-                await _go_on(context, coroutine, awaited)
+                await self._go_on(run, context, coroutine, awaited)
                 return self._on_finished(run)
         return None
 
-
-@types.coroutine
-def _go_on(
-    context: contextvars.Context, coroutine: Coroutine[Any, Any, None], awaited: Any
-) -> Generator[Any, Any, None]:
-    try:
-        while True:
-            try:
-                sent = yield awaited
-            except GeneratorExit:
-                raise  # The loop is gone.
-            except BaseException as error:
-                awaited = context.run(coroutine.throw, error)
-            else:
-                awaited = context.run(coroutine.send, sent)
-    except StopIteration:
-        return
+    @types.coroutine
+    def _go_on(
+        self, run: Run, context: contextvars.Context, coroutine: Coroutine[Any, Any, None], awaited: Any
+    ) -> Generator[Any, Any, None]:
+        try:
+            while True:
+                try:
+                    sent = yield awaited
+                except GeneratorExit:
+                    raise  # The loop is gone.
+                except BaseException as error:
+                    if not run.stop and self._worker_task and self._worker_task.cancelling():
+                        # A program that ends cancels all of its tasks at once, which is no fault of this job.
+                        run.stop, run.was_told_to_stop = Stop.RELEASE, True
+                    awaited = context.run(coroutine.throw, error)
+                else:
+                    awaited = context.run(coroutine.send, sent)
+        except StopIteration:
+            return

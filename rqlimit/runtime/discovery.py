@@ -16,14 +16,13 @@ from rqlimit._errors import ConfigurationError
 
 def module_names(given: Sequence[str]) -> list[str]:
     """Those given; or else RQLIMIT_TASKS; or else `tasks` under [tool.rqlimit] in ./pyproject.toml."""
-    names = " ".join(given or [os.environ.get("RQLIMIT_TASKS", "").strip() or " ".join(_from_pyproject())])
-    if not names.strip():
+    names = _split(given) or _split([os.environ.get("RQLIMIT_TASKS", "")]) or _split(_from_pyproject())
+    if not names:
         raise ConfigurationError(
             "No task module is named. Give one, as in `rqlimit worker myproject.tasks`; or set RQLIMIT_TASKS; "
             'or put tasks = ["myproject.tasks"] under [tool.rqlimit] in pyproject.toml.'
         )
-    # A shell completes a module's name as a path.
-    return [".".join(Path(name.removesuffix(".py")).parts) for name in names.replace(",", " ").split()]
+    return [_dotted(name) for name in names]
 
 
 def load_app(names: Sequence[str], url: str | None = None, namespace: str | None = None) -> App:
@@ -48,6 +47,22 @@ def load_app(names: Sequence[str], url: str | None = None, namespace: str | None
     app = candidates.pop()
     app.configure(url, namespace=namespace)
     return app
+
+
+def _split(texts: Sequence[str]) -> list[str]:
+    return " ".join(texts).replace(",", " ").split()
+
+
+def _dotted(name: str) -> str:
+    """A shell completes a module's name as a path."""
+    path, colon, attribute = name.partition(":")
+    parts = Path(os.path.relpath(path.removesuffix(".py") or ".")).parts
+    if not parts or parts[0] == os.pardir:
+        raise ConfigurationError(
+            f"{name!r} is not a module within {os.getcwd()}. Run this from the project's folder, "
+            "and name a module, as in myproject.tasks."
+        )
+    return ".".join(parts).removesuffix(".__init__") + colon + attribute
 
 
 def _import(module: str) -> object:
@@ -75,8 +90,11 @@ def _from_pyproject() -> list[str]:
         raise ConfigurationError(
             f"pyproject.toml cannot be read: {error}. It must be TOML, in UTF-8."
         ) from None
-    tasks = project.get("tool", {}).get("rqlimit", {}).get("tasks", [])
-    names = [tasks] if isinstance(tasks, str) else tasks
+    match project:
+        case {"tool": {"rqlimit": {"tasks": tasks}}}:
+            names = [tasks] if isinstance(tasks, str) else tasks
+        case _:
+            return []
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ConfigurationError(
             '[tool.rqlimit] tasks must be a list of modules, such as ["myproject.tasks"].'

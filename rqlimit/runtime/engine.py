@@ -11,8 +11,9 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
+import psutil
+
 from rqlimit._app import App
-from rqlimit._errors import RedisRefused, RedisUnavailable
 from rqlimit._exchanger import LISTEN_SECONDS, Exchanger
 from rqlimit.runtime import logs, screening, verdicts
 from rqlimit.runtime.absences import Absences
@@ -59,18 +60,19 @@ class Engine(Exchanger):
         self._planner = Planner(self.store, settings, selector)
         self._profiles: dict[bytes, Profile] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
-        self._errands: set[asyncio.Task[None]] = set()
+        self._errands: dict[asyncio.Task[None], Run] = {}
         self._tally = Tally(self.store, host.worker)
         self._absences = Absences(self.report)
         self._coroutines = CoroutineExecutor(self._finish)
         self._threads = ThreadExecutor(self._finish, self.report)
-        isolation = {
+        briefing = {
             "url": app.store.transport.address.url,
             "namespace": app.store.namespace,
             "worker": host.worker,
+            "modules": settings.modules,
+            "log_level": settings.log_level,
         }
-        isolation_settings = {**isolation, "modules": settings.modules, "log_level": settings.log_level}
-        self._processes = ProcessExecutor(isolation_settings, self._start_clock)
+        self._processes = ProcessExecutor(briefing, self._start_clock)
 
     def loops(self) -> list[Coroutine[Any, Any, None]]:
         notices = self.listen_for_notices(keeps_time=True)
@@ -81,6 +83,9 @@ class Engine(Exchanger):
         self._threads.close()
         await self._tally.close()
         await self._processes.close()
+
+    def largest_process_bytes(self) -> int:
+        return max([psutil.Process().memory_info().rss, *self._processes.sizes()])
 
     # What runs ask for, from any thread.
 
@@ -128,6 +133,8 @@ class Engine(Exchanger):
     def accept(self, request: Exchange, reply: Reply, sent_at: float) -> None:
         self.round_trip = min(self.round_trip, time.monotonic() - sent_at)
         self.has_semaphore = bool(reply.has_semaphore)
+        if self.has_semaphore and not self.may_hold_slots and self.runs:  # It was set while they ran.
+            self._note_slots()
         claims = reply.claims if reply.state == b"ok" else self._reconcile(reply)
         before = len(self.runs)
         if claims:
@@ -182,7 +189,7 @@ class Engine(Exchanger):
         if text not in self._profiles:
             if len(self._profiles) >= _MOST_PROFILES:
                 self._profiles.clear()
-            self._profiles[text] = Profile(self.app, text)
+            self._profiles[text] = Profile(self.app, text, knows_modules=bool(self.settings.modules))
         return self._profiles[text]
 
     def _start(self, claims: list[bytes], token: int, grant: Grant) -> None:
@@ -205,8 +212,7 @@ class Engine(Exchanger):
             else:
                 unusual.append(run)
         if holds_slots and not self.may_hold_slots:
-            self.may_hold_slots = True
-            self.host.note("slots", True)
+            self._note_slots()
         for run in screening.in_batches(unusual):
             self._start_unusual(run)
         if time.monotonic() > self.host.safe_until:  # The reply came too late to trust.
@@ -218,6 +224,10 @@ class Engine(Exchanger):
         if self.jobs_started >= self._most_jobs:
             self.on_spent()
 
+    def _note_slots(self) -> None:
+        self.may_hold_slots = True
+        self.host.note("slots", True)
+
     def _wake_executors(self) -> None:
         if self._coroutines.backlog:
             self._coroutines.start()
@@ -228,8 +238,8 @@ class Engine(Exchanger):
         self.runs[run.job_id] = run
         if run.profile.is_isolated or any(item.profile.header.big for item in run.items or (run,)):
             errand = asyncio.create_task(self._fetch_and_launch(run))
-            self._errands.add(errand)
-            errand.add_done_callback(self._errands.discard)
+            self._errands[errand] = run
+            errand.add_done_callback(self._end_errand)
         elif self._screen(run):
             self._launch(run)
 
@@ -258,12 +268,17 @@ class Engine(Exchanger):
                 self._launch(run)
                 return self._wake_executors()
             await self._processes.execute(run)
-        except (RedisUnavailable, RedisRefused, OSError) as error:
+        except Exception as error:
             log.warning("job could not be started, and is handed back", job_id=run.job_id, error=str(error))
             await asyncio.sleep(0.5)
-            for item in run.items or (run,):
-                item.ending = report("release", item.job_id, unused=True)
+            run.release(unused=True)
         return self._finish(run)
+
+    def _end_errand(self, errand: asyncio.Task[None]) -> None:
+        run = self._errands.pop(errand)
+        if errand.cancelled():  # The program around an embedded worker is ending.
+            run.release()
+            self._finish(run)
 
     def _start_clock(self, run: Run) -> None:
         if (timeout := run.definition.timeout) and not run.stop:
@@ -275,6 +290,12 @@ class Engine(Exchanger):
     def watch(self, run: Run, seconds: float, stop: Stop | None) -> None:
         """Have this process killed if the run is still here after so long."""
         self.host.note("deadline", run.job_id, time.monotonic() + seconds, verdicts.if_killed(run, stop))
+
+    def excuse_finished(self) -> None:
+        """Withdraw the deadlines of threads that have finished while the loop is blocked. Any thread may call this."""
+        for run in self._threads.uncollected():
+            if run in self._timers:
+                self.host.note("done", run.job_id)
 
     # Stopping.
 
@@ -290,6 +311,7 @@ class Engine(Exchanger):
     def stop_all(self) -> None:
         for run in list(self.runs.values()):
             self.stop(run, Stop.RELEASE)
+        self._wake_executors()  # Their asyncio tasks may have been cancelled before they began.
 
     def runs_with_slots(self) -> list[Run]:
         runs = list(self.runs.values())

@@ -8,7 +8,6 @@ import contextvars
 import importlib
 import itertools
 import queue
-import signal
 import threading
 from collections.abc import Coroutine
 from concurrent.futures import Future
@@ -20,7 +19,7 @@ from rqlimit._resource import close_resources
 from rqlimit.runtime import logs
 from rqlimit.runtime.channel import Parent
 from rqlimit.runtime.failures import describe_error
-from rqlimit.runtime.lifecycle import call_worker_hooks
+from rqlimit.runtime.lifecycle import call_worker_hooks, handling_stop_signals, run_to_the_end
 from rqlimit.runtime.profile import Profile
 from rqlimit.runtime.run import Grant, Run
 from rqlimit.store.exchanges import Report, report
@@ -55,7 +54,7 @@ class Isolated:
         return back
 
     def block_on(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        return self._runner.get_loop().run_until_complete(coroutine)
+        return run_to_the_end(self._runner.get_loop(), coroutine)
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="rqlimit-channel", daemon=True).start()
@@ -114,11 +113,10 @@ class Isolated:
 
 def main() -> None:
     parent = Parent()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)  # The worker decides when a job stops.
     if level := parent.settings["log_level"]:
         logs.configure(level)
-    with asyncio.Runner() as runner:
+    # The worker decides when a job stops.
+    with handling_stop_signals(lambda: None), asyncio.Runner() as runner:
         Isolated(parent, runner).serve()
 
 

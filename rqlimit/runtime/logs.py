@@ -72,6 +72,7 @@ def _add_task(_logger: Any, _method: str, event: EventDict) -> EventDict:
 
 def _defuse(_logger: Any, _method: str, event: EventDict) -> EventDict:
     """Keep users' text from moving the cursor, or from passing for a line of its own."""
+    event["event"] = str(event.get("event", ""))
     for name, value in event.items():
         if isinstance(value, str):
             text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], value)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import sys
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,11 @@ from rqlimit.runtime.run import Run
 from rqlimit.store.exchanges import report
 
 _MOST_SUSPECTS = 16  # A crash makes suspects of all of a worker's jobs, which may be thousands.
+_IDLE_SECONDS = 60
+_EXIT_SECONDS = 5  # For its stop hooks and resources.
+# In a group of its own, what a job has started is killed even after the job's process has crashed. Only Linux
+# can kill that group when the worker dies; elsewhere it stays in the worker's, which the supervisor kills.
+_HAS_OWN_GROUP = sys.platform == "linux"
 
 
 class _Process:
@@ -30,6 +36,8 @@ class _Process:
             for process in [self.handle, *self.handle.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
+        if _HAS_OWN_GROUP:
+            self.subprocess.kill_group()
 
     def go_on(self, ticket: int, _back: object) -> None:
         self.subprocess.send("go on", ticket)
@@ -44,6 +52,13 @@ class _Process:
         async for _ in self.messages:
             pass
 
+    async def dismiss(self) -> None:
+        self.subprocess.send("exit")
+        timer = asyncio.get_running_loop().call_later(_EXIT_SECONDS, self.kill)
+        await self.wait()
+        timer.cancel()
+        self.kill()
+
 
 class ProcessExecutor:
     """`on_started` is called when the function is about to be, so that a cold start does not count as its time."""
@@ -51,7 +66,8 @@ class ProcessExecutor:
     def __init__(self, settings: Mapping[str, Any], on_started: Callable[[Run], None]) -> None:
         self._settings = dict(settings)
         self._on_started = on_started
-        self._idle: list[_Process] = []
+        self._idle: dict[_Process, asyncio.TimerHandle] = {}
+        self._leaving: set[asyncio.Task[None]] = set()
         self._busy: dict[Run, _Process] = {}
         self._suspects: set[Run] = set()
         self._room_for_suspects = asyncio.Semaphore(_MOST_SUSPECTS)
@@ -71,21 +87,34 @@ class ProcessExecutor:
             run.was_told_to_stop = True
             process.kill()
 
+    def sizes(self) -> list[int]:
+        """Each process's resident memory, in bytes."""
+        sizes = []
+        for process in (*self._idle, *self._busy.values()):
+            with contextlib.suppress(psutil.Error):
+                sizes.append(process.handle.memory_info().rss)
+        return sizes
+
     async def close(self) -> None:
-        idle, self._idle = self._idle, []
-        for process in idle:
-            process.subprocess.send("exit")
-            asyncio.get_running_loop().call_later(5, process.kill)
-        await asyncio.gather(*(process.wait() for process in idle))
+        for process in list(self._idle):
+            self._dismiss(process)
+        await asyncio.gather(*self._leaving)
+
+    def _keep(self, process: _Process) -> None:
+        self._idle[process] = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._dismiss, process)
+
+    def _dismiss(self, process: _Process) -> None:
+        self._idle.pop(process).cancel()
+        leaving = asyncio.create_task(process.dismiss())
+        self._leaving.add(leaving)
+        leaving.add_done_callback(self._leaving.discard)
 
     async def _execute(self, run: Run) -> None:
         items = run.items or (run,)
         process = await self._take()
         if run.stop:
-            self._idle.append(process)
-            for item in items:
-                item.ending = report("release", item.job_id, unused=True)
-            return None
+            self._keep(process)
+            return run.release(unused=True)
         self._busy[run] = process
         jobs = [
             (item.job_id, item.profile.text, item.payload, item.fencing_token, item.place) for item in items
@@ -95,11 +124,14 @@ class ProcessExecutor:
         )
         try:
             endings = await self._attend(run, process)
+        except BaseException:
+            process.kill()
+            raise
         finally:
             del self._busy[run]
         run.has_returned = True
         if endings and not run.stop:
-            self._idle.append(process)
+            self._keep(process)
             for item, ending in zip(items, endings, strict=True):
                 item.ending = ending if isinstance(ending, bytes) else tuple(ending)
             return None
@@ -121,10 +153,13 @@ class ProcessExecutor:
 
     async def _take(self) -> _Process:
         while self._idle:
-            if (process := self._idle.pop()).is_alive():
+            process, timer = self._idle.popitem()
+            timer.cancel()
+            if process.is_alive():
                 return process
             await process.wait()
-        return _Process(await Subprocess.start("rqlimit.runtime.isolated", self._settings, own_group=False))
+        module = "rqlimit.runtime.isolated"
+        return _Process(await Subprocess.start(module, self._settings, own_group=_HAS_OWN_GROUP))
 
     async def _attend(self, run: Run, process: _Process) -> list[Any] | None:
         """Act for the job until it gives its endings, or its process dies."""

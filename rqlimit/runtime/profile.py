@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from rqlimit._app import App
 from rqlimit._errors import CorruptJob
-from rqlimit._permit import lateness
+from rqlimit._ledger import lateness
 from rqlimit.store.header import Header, read_header
 from rqlimit.store.text import unquote
 
 
 class Profile:
-    def __init__(self, app: App, text: bytes) -> None:
+    def __init__(self, app: App, text: bytes, *, knows_modules: bool = False) -> None:
+        """A worker that `knows_modules` can load any of its tasks in another process, by importing them."""
         self.text = text
         self.corruption: CorruptJob | None = None
         try:
@@ -42,7 +43,8 @@ class Profile:
 
         self.is_async = definition is not None and definition.is_async
         self.is_isolated = definition is not None and (
-            definition.executor == "process" or (header.suspect and definition.is_importable)
+            definition.executor == "process"
+            or (header.suspect and (knows_modules or definition.is_importable))
         )
         self.is_ordinary = definition is not None and not (
             self.lacks_limits

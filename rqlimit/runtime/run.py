@@ -19,8 +19,8 @@ from rqlimit._definition import Definition
 from rqlimit._errors import JobCancelled, RqlimitError
 from rqlimit._flow import Flow, Wait, resolve
 from rqlimit._group import Group
+from rqlimit._ledger import Ledger
 from rqlimit._limits import Limit, Rate
-from rqlimit._permit import Ledger
 from rqlimit.runtime import verdicts
 from rqlimit.runtime.logs import log, logged_job_id
 from rqlimit.runtime.profile import Profile
@@ -182,6 +182,11 @@ class Run(CurrentJob):
         for sleeper in self._sleepers:
             resolve(sleeper, None)
 
+    def release(self, *, unused: bool = False) -> None:
+        """End by handing the jobs back, which uses no attempt. If `unused`, their rates are refunded."""
+        for item in self.items or (self,):
+            item.ending = report("release", item.job_id, unused=unused)
+
     async def execute(self) -> None:
         """Call the function and set `ending`. For a plain function this never suspends. It raises nothing."""
         profile = self.profile
@@ -227,8 +232,7 @@ class Run(CurrentJob):
                     self.owner.post(report("redate", self.job_id))
                 return True
         self.has_returned = True
-        for item in self.items or (self,):
-            item.ending = report("release", item.job_id, unused=True)
+        self.release(unused=True)
         return False
 
     async def _call_in_full(self) -> Any:
@@ -278,14 +282,21 @@ class Run(CurrentJob):
         if asyncio._get_running_loop():
             return await awaitable
 
-        async def on_the_loop() -> Any:
+        outcome: Future[Any] = Future()
+
+        async def on_the_loop() -> None:
             self.task = asyncio.current_task()
+            if self.stop:  # It came when there was no task to cancel.
+                self.interrupt(self.stop)
             try:
-                return await awaitable
+                outcome.set_result(await awaitable)
+            except BaseException as error:  # Out of a Task, SystemExit would stop the loop.
+                outcome.set_exception(error)
             finally:
                 self.task = None
 
-        return self.owner.block_on(on_the_loop())
+        self.owner.block_on(on_the_loop())
+        return outcome.result()
 
     def _wait(
         self, futures: Sequence[Future[Any]], stopped: Future[None], seconds: float | None, *, away: bool
@@ -327,5 +338,5 @@ class _NotOnTheLoop:
 def _logging_errors(hook: object) -> Iterator[None]:
     try:
         yield
-    except (Exception, SystemExit):
+    except (Exception, SystemExit, KeyboardInterrupt):
         log.exception("job hook failed", hook=getattr(hook, "__qualname__", repr(hook)))

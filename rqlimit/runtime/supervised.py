@@ -12,18 +12,18 @@ import asyncio
 import contextlib
 import math
 import os
-import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
 from rqlimit.runtime.channel import Subprocess
-from rqlimit.runtime.host import KILL_AT
+from rqlimit.runtime.host import KILL_AT, STOP_AT
 from rqlimit.runtime.logs import log
 from rqlimit.runtime.settings import WorkerSettings
 from rqlimit.store.exchanges import Exchange, Report
 
 _LAST_WORDS_SECONDS = 0.5
+_STOPPING_SECONDS = 1  # For its jobs to stop, once the grace period is over.
 _EXIT_SECONDS = 15  # For its stop hooks and resources.
 _NEVER_SENT = 2**40  # An exchange number above any of the child's own.
 
@@ -38,7 +38,8 @@ class Child:
         self.error: str | None = None
         self.last_words: list[Exchange] | None = None
         self._settings = settings
-        self._renewed_at = self._steady_since = self._failing_since = self._kill_at = math.inf
+        self._renewed_at = -math.inf
+        self._steady_since = self._failing_since = self._grace_ends = self._kill_at = math.inf
         self._holds_slots = self._was_killed = False
         self._deadlines: dict[str, tuple[float, list[Report]]] = {}
 
@@ -47,13 +48,23 @@ class Child:
         """Once it has exited, the cause, if that was neither its own decision nor ours."""
         return None if self.last_words is not None or self._was_killed else self.process.cause_of_death
 
+    @property
+    def is_claiming(self) -> bool:
+        """It has started, and has neither been told to stop nor chosen to."""
+        return self.is_ready and self.busy is None and self._grace_ends == self._kill_at == math.inf
+
+    @property
+    def has_fresh_lease(self) -> bool:
+        return time.monotonic() < self._renewed_at + STOP_AT * self._settings.lease
+
     async def attend(self, on_joined: Callable[..., None], on_change: Callable[[], None]) -> None:
         """Listen until the child has exited, and nothing is left of its process group."""
         async for name, *values in self.process.messages():
             if name == "joined":
+                joined_at, *details = values
                 self.has_joined = True
-                on_joined(self, *values[1:])
-                self.renewed(values[0])
+                on_joined(self, *details)
+                self.renewed(joined_at)
             else:
                 self._hear([name, *values])
             if name in ("busy", "ready", "ended"):
@@ -63,7 +74,7 @@ class Child:
             overdue = [report for at, reports in self._deadlines.values() if at <= now for report in reports]
             self.last_words = [Exchange(_NEVER_SENT, 0, b"", overdue, ())]
         for _ in range(20):  # Whatever its jobs started would go on using their slots.
-            if not self._signal_group():
+            if not self.process.kill_group():
                 break
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(-self.process.pid, os.WNOHANG)  # As a container's first process, we inherit them.
@@ -72,7 +83,9 @@ class Child:
     def renewed(self, sent_at: float | None) -> None:
         self.process.send("renewed", sent_at)
         if sent_at is None:
+            self._renewed_at = -math.inf
             self.end("its lease has run out")
+            self.check()  # Others have its slots by now, so a child that holds any gets no time.
             return
         if not 0 <= sent_at - self._renewed_at < min(3, self._settings.lease / 2):
             self._steady_since = sent_at
@@ -84,9 +97,9 @@ class Child:
         if not self.has_joined:
             self.kill()
         self.process.send("drain", grace)
-        self._deadlines[""] = (min(time.monotonic() + grace + 1, self._deadlines.get("", (math.inf,))[0]), [])
+        self._grace_ends = min(self._grace_ends, time.monotonic() + grace + _STOPPING_SECONDS)
         if not grace:
-            self._kill_at = min(self._kill_at, time.monotonic() + 2)
+            self._kill_at = min(self._kill_at, time.monotonic() + 2 * _STOPPING_SECONDS)
 
     def check(self) -> None:
         now = time.monotonic()
@@ -95,8 +108,8 @@ class Child:
             self.kill()
         elif self.last_words is None:
             overdue = [job_id for job_id, (deadline, _) in self._deadlines.items() if now > deadline]
-            if overdue:
-                self.end(f"job {overdue[0]} is overdue" if overdue[0] else "the grace period is over")
+            if overdue or now > self._grace_ends:
+                self.end(f"job {overdue[0]} is overdue" if overdue else "the grace period is over")
 
     def end(self, reason: str) -> None:
         """Ask for its last words, and kill it whether or not it can give them."""
@@ -107,7 +120,7 @@ class Child:
 
     def kill(self) -> None:
         self._was_killed = True
-        self._signal_group()
+        self.process.kill_group()
 
     def _hear(self, message: list[Any]) -> None:
         match message:
@@ -131,10 +144,3 @@ class Child:
                 self.last_words = [Exchange(*each) for each in words]
                 self.is_out_of_work = is_out_of_work
                 self._kill_at = min(self._kill_at, time.monotonic() + _EXIT_SECONDS)
-
-    def _signal_group(self) -> bool:
-        try:
-            os.killpg(self.process.pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return True

@@ -10,8 +10,11 @@ import signal
 import time
 
 from rqlimit._errors import ConfigurationError, RedisRefused, RedisUnavailable, RqlimitError
+from rqlimit._exchanger import background
 from rqlimit._leases import LeaseKeeper
 from rqlimit.runtime.channel import Subprocess
+from rqlimit.runtime.health import serving_probes
+from rqlimit.runtime.host import NOT_HANDED_BACK
 from rqlimit.runtime.logs import log
 from rqlimit.runtime.settings import WorkerSettings
 from rqlimit.runtime.supervised import Child
@@ -44,22 +47,23 @@ class Supervisor:
         self._has_started = False
         self._stopping = asyncio.Event()
         self._error: RqlimitError | None = None
-        self._chores: set[asyncio.Task[None]] = set()
+        self._has_keeper = asyncio.Event()
 
-    async def run(self) -> None:
-        """Until a signal, or the end of a burst. Raises if the first child cannot start."""
+    async def run(self, health: tuple[str, int] | None = None) -> None:
+        """Until a signal, or the end of a burst. Raises if the first child cannot start.
+
+        `health` is the host and port at which to answer probes.
+        """
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # as under nohup
+            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # Respect nohup.
                 loop.add_signal_handler(number, self.stop)
-        self._chores.add(asyncio.create_task(self._check_children()))
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                for share in self._shares:
-                    tasks.create_task(self._keep_filled(share, tasks))
-        finally:
-            for chore in self._chores:
-                chore.cancel()
+        probes = {"/live": self.why_not_live, "/ready": self.why_not_ready}
+        async with (
+            serving_probes(*health, probes) if health else contextlib.nullcontext(),
+            background(self._check_children(), self._renew_leases()) as until,
+        ):
+            await until(asyncio.create_task(self._keep_all_filled()))
         if self._error:
             raise self._error
         log.info("worker stopped")
@@ -73,6 +77,23 @@ class Supervisor:
         for child in self.children.values():
             child.drain(grace)
 
+    def why_not_live(self) -> str | None:
+        """Redis has no part in this, since restarting a worker would not bring it back."""
+        return None if self.children else "no worker process is running"
+
+    def why_not_ready(self) -> str | None:
+        if self._stopping.is_set():
+            return "the worker is draining"
+        claiming = [child for child in self.children.values() if child.is_claiming]
+        if not claiming:
+            return "no worker process is taking jobs"
+        return None if any(child.has_fresh_lease for child in claiming) else "the lease cannot be renewed"
+
+    async def _keep_all_filled(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for share in self._shares:
+                tasks.create_task(self._keep_filled(share, tasks))
+
     async def _keep_filled(self, share: int, tasks: asyncio.TaskGroup) -> None:
         """Keep one child claiming for these slots. Children that are draining keep those that they still use."""
         family: list[Child] = []
@@ -83,6 +104,10 @@ class Supervisor:
             if family:
                 family[-1].process.send("slots", share - sum(child.busy or 0 for child in family[:-1]))
 
+        def is_retiring(child: Child) -> bool:
+            # In a burst, only a child's last words tell whether it needs a successor.
+            return child.is_ready and child.busy is not None and not self.settings.burst
+
         async def attend(child: Child) -> None:
             await child.attend(self._on_joined, rebalance)
             family.remove(child)
@@ -91,26 +116,29 @@ class Supervisor:
             await self._dismiss(child)
 
         while not self._stopping.is_set():
-            child = await self._spawn(share, share - sum(child.busy or 0 for child in family))
-            family.append(child)
-            rebalance()
-            tasks.create_task(attend(child))
-            while child in family and not (
-                child.is_ready and child.busy is not None and not self.settings.burst
-            ):
-                has_changed.clear()
-                await has_changed.wait()
-                self._has_started |= child.is_ready
-            if child.is_out_of_work or self._stopping.is_set():
-                return
-            backoff = (
-                0 if child.is_ready and not child.error else min(_LONGEST_BACKOFF_SECONDS, backoff * 2 or 0.5)
-            )
-            if backoff:
-                await self._after_failed_start(child, backoff)
+            try:
+                child = await self._spawn(share, share - sum(child.busy or 0 for child in family))
+            except OSError as error:
+                problem = f"A worker process cannot be started: {error}."
+            else:
+                family.append(child)
+                rebalance()
+                tasks.create_task(attend(child))
+                while child in family and not is_retiring(child):
+                    has_changed.clear()
+                    await has_changed.wait()
+                    self._has_started |= child.is_ready
+                if child.is_out_of_work or self._stopping.is_set():
+                    return
+                if child.is_ready and not child.error:
+                    backoff = 0
+                    continue
+                cause = child.process.cause_of_death
+                problem = child.error or f"The worker process died while starting ({cause})."
+            backoff = min(_LONGEST_BACKOFF_SECONDS, backoff * 2 or 0.5)
+            await self._after_failed_start(problem, backoff)
 
-    async def _after_failed_start(self, child: Child, backoff: float) -> None:
-        problem = child.error or f"The worker process died while starting ({child.process.cause_of_death})."
+    async def _after_failed_start(self, problem: str, backoff: float) -> None:
         if self._has_started:
             log.error("worker process could not start", error=problem, next_try_seconds=backoff)
             with contextlib.suppress(TimeoutError):
@@ -121,9 +149,7 @@ class Supervisor:
 
     async def _spawn(self, share: int, slots: int) -> Child:
         worker = random_text(14)
-        # Only the first sets the semaphore, or each replacement would undo an operator's later change.
-        semaphore = None if self._has_started else self.settings.cluster_concurrency
-        settings = dataclasses.replace(self.settings, concurrency=share, cluster_concurrency=semaphore)
+        settings = dataclasses.replace(self.settings, concurrency=share)
         briefing = {
             "worker": worker,
             "settings": dataclasses.asdict(settings),
@@ -142,7 +168,7 @@ class Supervisor:
         if not self._keeper:  # Only now is it known where to: the task module may say.
             self._store = Store(url, namespace)
             self._keeper = LeaseKeeper(self._store, self.settings.lease, self._on_renewed)
-            self._chores.add(asyncio.create_task(self._keeper.run()))
+            self._has_keeper.set()
             self._announce(self._store, semaphores)
         self._keeper.workers.add(child.worker)
 
@@ -158,6 +184,14 @@ class Supervisor:
             redis=str(store.transport.address),
             namespace=store.namespace,
         )
+        for queue in settings.queues:
+            if "," in queue:
+                log.warning("this is one queue's name; to serve several, repeat --queue", queue=queue)
+
+    async def _renew_leases(self) -> None:
+        await self._has_keeper.wait()
+        assert self._keeper
+        await self._keeper.run()
 
     def _on_renewed(self, worker: str, sent_at: float | None) -> None:
         if child := self.children.get(worker):
@@ -185,5 +219,5 @@ class Supervisor:
             if self._stopping.is_set():
                 give_up_at = min(give_up_at, time.monotonic() + _PARTING_SECONDS)
         else:
-            log.error("could not reach Redis to hand jobs back; they run again when their lease ends")
+            log.error(NOT_HANDED_BACK)
         self._keeper.workers.discard(child.worker)

@@ -55,6 +55,9 @@ class ThreadExecutor:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._collect)
 
+    def uncollected(self) -> list[Run]:
+        return [news for news in self._outbox.copy() if isinstance(news, Run)]
+
     def close(self) -> None:
         with self._lock:
             self._is_closed = True

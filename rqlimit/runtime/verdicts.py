@@ -30,19 +30,28 @@ class Stop(Enum):
 
 
 async def conclude(run: Run, value: Any, error: BaseException | None) -> None:
-    """Set the ending of a run, or of each job of its batch, and call the hooks for it."""
+    """Set the ending of a run, or of each job of its batch, and call the hooks for it. It raises nothing."""
+    try:
+        await _conclude(run, value, error)
+    except BaseException as trouble:
+        # An exception's own methods, a retry's test and the log can all raise, and the job must still end.
+        for item in run.items or (run,):
+            if item.ending is None:
+                item.ending = report("fail", item.job_id, describe_error(trouble).encode())
+
+
+async def _conclude(run: Run, value: Any, error: BaseException | None) -> None:
     items = run.items or (run,)
     # A function that has seen `cancelled` may have returned half of its work.
     if run.stop is Stop.CANCEL or (run.stop is Stop.RELEASE and run.was_told_to_stop):
-        for item in items:
-            item.ending = report("release", item.job_id)  # Redis knows of a cancellation, and ends the job.
+        run.release()  # Redis knows of a cancellation, and ends the job.
         return
     if run.stop is Stop.TIMEOUT:
         cause, error = error, timeout_error(run)
         error.__cause__ = cause
     values = [value] * len(items)
     if run.items and error is None and value is not None:
-        if isinstance(value, Sequence) and len(value) == len(items):
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes) and len(value) == len(items):
             values = list(value)
         else:
             error = RqlimitError(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import signal
 import threading
 from collections.abc import Callable
 from typing import Self, Unpack
@@ -16,7 +15,7 @@ from rqlimit._durations import Duration, seconds
 from rqlimit._errors import LeaseLost
 from rqlimit._resource import close_resources
 from rqlimit.runtime.host import Host, ThreadHost
-from rqlimit.runtime.lifecycle import call_worker_hooks, run_on_fast_loop
+from rqlimit.runtime.lifecycle import call_worker_hooks, handling_stop_signals, run_on_fast_loop
 from rqlimit.runtime.logs import log
 from rqlimit.runtime.planner import QueueSelector
 from rqlimit.runtime.settings import WorkerOptions, WorkerSettings
@@ -56,13 +55,11 @@ class Worker:
     def run(self) -> None:
         """Serve until `stop`, SIGTERM or Ctrl-C, or the end of a burst. A second signal hurries it."""
 
-        def on_signal(*_: object) -> None:
+        def on_signal() -> None:
             threading.Thread(target=self.stop, args=(None if self._grace is None else 0,)).start()
 
-        with contextlib.ExitStack() as stack:
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if threading.current_thread() is threading.main_thread():
-                    stack.callback(signal.signal, number, signal.signal(number, on_signal))
+        is_main = threading.current_thread() is threading.main_thread()
+        with handling_stop_signals(on_signal) if is_main else contextlib.nullcontext():
             run_on_fast_loop(self.arun())
 
     async def arun(self) -> None:
@@ -84,7 +81,7 @@ class Worker:
 
     async def __aexit__(self, kind: object, *_: object) -> None:
         assert self._serving
-        if kind or not self.settings.burst:
+        if not self._serving.done() and (kind or not self.settings.burst):
             self.stop()
         await self._serving
 
@@ -94,17 +91,25 @@ class Worker:
         on_ready: Callable[[], None] = lambda: None,
         *,
         patient: bool = False,
+        owns_process: bool = False,
     ) -> None:
-        """Work shift after shift: a lost lease ends one, and the next has a new lease."""
+        """Work shift after shift: a lost lease ends one, and the next has a new lease.
+
+        `patient` is for the first shift, as in Shift.join. Unless it `owns_process`, other code may be using
+        the resources, and only idle ones are closed.
+        """
         async with contextlib.AsyncExitStack() as closing:
             closing.callback(self._reset)
-            closing.push_async_callback(_close_resources)
+            closing.push_async_callback(_close_resources, if_idle=not owns_process)
             await call_worker_hooks(self.app, "start")
             closing.push_async_callback(call_worker_hooks, self.app, "stop")
             is_first = True
             while True:
                 shift = self.shift = Shift(self.app, new_host(), self._selector)
-                await shift.join(patient=patient or not is_first)
+                if self._grace is not None and not is_first:
+                    return
+                if not await shift.join(patient=patient or not is_first):
+                    return
                 if not await self._work(shift, on_ready if is_first else None) or shift.host.can_kill:
                     return
                 is_first = False
@@ -129,12 +134,12 @@ class Worker:
         return False
 
     def _reset(self) -> None:
-        self._grace = None
+        self._grace = self.shift = None
 
 
-async def _close_resources() -> None:
+async def _close_resources(*, if_idle: bool) -> None:
     try:
         async with asyncio.timeout(_CLOSING_SECONDS):
-            await close_resources()
+            await close_resources(if_idle=if_idle)
     except TimeoutError:
         log.error("resources did not close in time", seconds=_CLOSING_SECONDS)
