@@ -23,6 +23,7 @@ def summary(history):
     """How hard the run pressed, without which a pass would say little."""
     faults = collections.Counter(fault["kind"] for fault in history.events["fault"])
     stalls = faults.pop("stall", 0)
+    del faults["deploy"]
     ends = collections.Counter(each[0].status for each in history.outcomes.values())
     hows = collections.Counter(run.how for run in history.runs)
     untouched = sum(not checker.is_touched(history, run) for run in history.runs)

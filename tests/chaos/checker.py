@@ -14,8 +14,8 @@ WAKING_SECONDS = 1.0
 CLOCK_SLACK = 0.02  # Redis counts delays on the wall clock, in whole milliseconds.
 HARMLESS = {"flush_scripts", "lose_replies"}
 """Faults that never justify a second run. Nor does any fault of the producer's."""
-PERMANENT_KEYS = {"meta", "limits", "queues"}
-LONGEST_RETENTION = 3600
+PERMANENT_KEYS = {"meta", "limits", "queues", "counter-value:additions"}
+LONGEST_RETENTION = 86_400  # A counter remembers each `once=` for a day.
 
 
 def check(history):
@@ -31,7 +31,7 @@ def is_touched(history, run):
         and run.began <= fault["at"] + rules.LEASE
         and fault["kind"] not in HARMLESS
         and fault["machine"] in (None, run.worker.partition(".")[0])
-        and (fault["children"] is None or run.child in fault["children"])
+        and (fault["kind"] != "kill_child" or run.child in fault["children"])
         for fault in history.events["fault"]
     )
 
@@ -211,6 +211,33 @@ def merged_calls_run_the_right_one(history):
                 yield f"Job {job} should have the arguments of call {call['version']}, not {run.version}."
 
 
+def counters_count_once(history):
+    last = doubts = 0
+    for each in history.events["added"]:
+        if each["value"] is None:
+            doubts += 1  # It may land at any later time.
+            continue
+        extra, last = each["value"] - last - 1, each["value"]
+        if 0 <= extra <= doubts:
+            doubts -= extra
+        else:
+            yield f"Adding 1 took a counter from {last - extra - 1} to {last}."
+    for each in history.events["countdown"]:
+        if each["value"] != 0:
+            yield f"The jobs {each['jobs']} counted down to {each['value']}."
+        for job in each["jobs"]:
+            if not any(run.began < each["zero_at"] for run in history.runs_of.get(job, ())):
+                yield f"A wait for zero ended before job {job} had started."
+
+
+def one_job_for_each_tick(history):
+    """A tick's job comes after the last one has ended, so four of them span at least one period."""
+    firsts = [run for run in history.runs if run.task == "tick" and run is history.runs_of[run.jobs[0]][0]]
+    for run, fourth in zip(firsts, firsts[3:], strict=False):
+        if fourth.began - run.began < rules.TICK_SECONDS - CLOCK_SLACK and not is_touched(history, run):
+            yield f"A schedule had four jobs within one period, from {run} to {fourth}."
+
+
 def batches_fit(history):
     for run in history.runs:
         if len(run.jobs) > rules.BATCH_SIZE or len(set(run.jobs)) < len(run.jobs):
@@ -268,6 +295,8 @@ CHECKS = [
     tokens_increase,
     groups_are_exact,
     merged_calls_run_the_right_one,
+    counters_count_once,
+    one_job_for_each_tick,
     batches_fit,
     resources_are_shared_and_open,
     hooks_surround_each_run,

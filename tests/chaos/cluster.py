@@ -35,20 +35,20 @@ class Machine:
         self._starts = 0
         self._lock = threading.RLock()
         self.worker = None
+        self._arguments, self.environment = WORKERS[name]
 
-    def keep_running(self, **environment):
+    def keep_running(self):
         with self._lock:
             if self.worker and self.worker.process.poll() is not None:
                 self._cluster.record("exit", worker=self._title, status=self.worker.process.returncode)
                 self.worker = None
             if not self.worker:
                 self._starts += 1
-                arguments, own = WORKERS[self.name]
                 common = ["--concurrency", 12, "--lease", f"{rules.LEASE}s", "--grace", "1s"]
                 self.worker = WorkerProcess(
-                    ["tests.chaos.workload", *common, *arguments],
+                    ["tests.chaos.workload", *common, *self._arguments],
                     self._cluster.folder,
-                    self._cluster.environment(self.name, CHAOS_WORKER=self._title, **own, **environment),
+                    self._cluster.environment(self.name, CHAOS_WORKER=self._title, **self.environment),
                 )
             return self.worker
 

@@ -62,7 +62,7 @@ def plan(seed, count, kinds=()):
 
 
 class Saboteur:
-    """Has a method for each kind. One that hits only some child processes returns their ids."""
+    """Has a method for each kind. Those that the checker must pin on certain processes return their ids."""
 
     def __init__(self, cluster):
         self._cluster = cluster
@@ -83,7 +83,7 @@ class Saboteur:
         with lock:
             if part == "process":
                 target = cluster.machines[fault.machine]
-                wait_until(lambda: _children(target.ready()), "a child process", 90)
+                wait_until(lambda: _children(target.ready().pid), "a child process", 90)
             else:
                 target = cluster.server if part == "redis" else cluster.proxies[fault.machine]
             began = time.monotonic()
@@ -91,7 +91,7 @@ class Saboteur:
             cluster.record("fault", kind=fault.kind, began=began, machine=fault.machine, children=children)
 
     def kill_child(self, machine, luck):
-        children = wait_until(lambda: _children(machine.ready()), "a child process")
+        children = wait_until(lambda: _children(machine.ready().pid), "a child process")
         child = children[int(luck * len(children))]
         with contextlib.suppress(ProcessLookupError):
             os.kill(child, signal.SIGKILL)
@@ -108,16 +108,17 @@ class Saboteur:
             worker.kill()
 
     def freeze_supervisor(self, machine, luck):
-        with _frozen(os.kill, machine.worker.pid):
+        with _frozen(machine.worker.pid):
             time.sleep(_past_the_lease(luck))
 
     def freeze_worker(self, machine, luck):
-        with _frozen(os.kill, machine.worker.pid), contextlib.ExitStack() as groups:
-            children = _children(machine.worker)
-            for child in children:
-                groups.enter_context(_frozen(os.killpg, child))
+        family = [machine.worker.pid]
+        with contextlib.ExitStack() as frozen:
+            for pid in family:  # A parent stops first, so that it starts no more.
+                frozen.enter_context(_frozen(pid))
+                family += _children(pid)
             time.sleep(_past_the_lease(luck))
-        return children
+        return family
 
     def partition(self, proxy, luck):
         proxy.partition()
@@ -164,9 +165,9 @@ def _past_the_lease(luck):
     return LEASE * (1.3 + luck / 2)
 
 
-def _children(worker):
+def _children(pid):
     try:
-        return sorted(child.pid for child in worker.children())
+        return sorted(child.pid for child in psutil.Process(pid).children())
     except psutil.NoSuchProcess:
         return []
 
@@ -179,14 +180,14 @@ def _is_alive(process):
 
 
 @contextlib.contextmanager
-def _frozen(send, target):
+def _frozen(pid):
     with contextlib.suppress(ProcessLookupError):
-        send(target, signal.SIGSTOP)
+        os.kill(pid, signal.SIGSTOP)
     try:
         yield
     finally:
         with contextlib.suppress(ProcessLookupError):
-            send(target, signal.SIGCONT)
+            os.kill(pid, signal.SIGCONT)
 
 
 def _drop(proxy, count, **how):

@@ -24,7 +24,7 @@ class Run:
     worker: str
     """Its machine, a dot, and which start of that machine's worker."""
     child: int
-    """Its process group, which a child of the supervisor leads."""
+    """The supervisor's child that ran it, or that started the process which did."""
     ended: float = math.inf
     """For a run that was killed, its process's last sign of life."""
     how: str = "killed"

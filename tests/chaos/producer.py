@@ -53,6 +53,8 @@ class Producer:
             self.pooled: 1,
             self.waiting: 1,
             self.group: 2,
+            self.countdown: 1,
+            self.additions: 2,
         }
         deck = [burst for burst, copies in bursts.items() for _ in range(copies)]
         hand, began, sent, rounds = list(bursts), time.monotonic(), 0, 0
@@ -145,6 +147,35 @@ class Producer:
 
     def waiting(self):
         return self.send([tasks.waiting.prepare() for _ in range(3)])
+
+    def countdown(self):
+        counter = rqlimit.Counter(f"countdown-{next(self.numbers)}", app)
+        ids = [f"{counter.name}-{index}" for index in range(10)]
+        calls = [tasks.counted.using(job_id=each).prepare(counter.name) for each in ids]
+
+        async def count_down():
+            await patiently(counter.aset, len(ids))
+            jobs = await patiently(rqlimit.aenqueue_many, calls)
+            await patiently(counter.await_zero)
+            zero_at = time.monotonic()
+            for job in jobs:
+                await self.collect(job)
+            record("countdown", jobs=ids, zero_at=zero_at, value=await patiently(counter.aget))
+
+        self.spawn(count_down())
+        return len(calls)
+
+    def additions(self):
+        async def add():
+            async with self.turns["additions"]:
+                for _ in range(10):
+                    try:
+                        record("added", value=await rqlimit.Counter("additions", app).aadd())
+                    except RedisUnavailable:
+                        record("added", value=None)
+
+        self.spawn(add())
+        return 0
 
     def group(self):
         self.groups.append(f"group-{next(self.numbers)}")

@@ -1,7 +1,7 @@
 """One run, from an empty server to the history that the checker reads."""
 
 import contextlib
-import signal
+import json
 import subprocess
 import time
 
@@ -46,33 +46,48 @@ def _await_producer(cluster, producer, patience):
         cluster.record("trouble", what=f"The producer was still waiting after {patience}s with no news.")
         producer.kill()
     elif producer.returncode:
-        cluster.record(
-            "trouble", what=f"The producer failed: {(cluster.folder / 'producer.log').read_text()}"
-        )
+        cluster.record("trouble", what=f"The producer failed. See {cluster.folder / 'producer.log'}.")
 
 
 def _wind_down(cluster, app, patience):
-    """Let retention pass with workers there to see to it, stop them, and note what is left in Redis."""
+    """Deploy code with no schedule, let retention pass, stop, and note what is left in Redis."""
     client = cluster.server.client(decode_responses=True)
-    workers = [machine.ready() for machine in cluster.machines.values()]
+
+    def latest_tick():
+        return json.loads(client.hget(f"{PREFIX}schedules", "tick") or "{}").get("job")
 
     def is_settled():
         for queue in ("default", "narrow"):
             for job_id in client.zrange(f"{PREFIX}failed:{queue}", 0, -1):
                 app.job(job_id).purge()  # Failed jobs stay until someone does this.
-        has_only_live_leases = client.zcard(f"{PREFIX}leases") == sum(
-            len(each.children()) for each in workers
-        )
-        return has_only_live_leases and not client.exists(f"{PREFIX}jobs", f"{PREFIX}timers")
+        pending = client.exists(*(PREFIX + name for name in ("jobs", "timers", "schedules")))
+        return not pending and client.zcard(f"{PREFIX}leases") == 1
 
-    give_up_at = time.monotonic() + patience
-    while not is_settled() and time.monotonic() < give_up_at:
-        time.sleep(0.1)
+    earlier = latest_tick()
+    if not _comes_true(lambda: latest_tick() != earlier, patience):
+        cluster.record("trouble", what="The schedule did not tick after the faults.")
+    workers, began = [machine.ready() for machine in cluster.machines.values()], time.monotonic()
+    _stop(workers)
+    cluster.record("fault", kind="deploy", began=began, machine=None, children=None)
+    last = cluster.machines["a"]
+    with last.ending():
+        last.environment = {"CHAOS_NO_SCHEDULE": "1"}
+    last.ready()
+    _comes_true(is_settled, patience)
+    _stop([last.worker])
+    cluster.record("keys", keys=_census(client))
+
+
+def _comes_true(condition, seconds):
+    with contextlib.suppress(AssertionError):
+        return wait_until(condition, timeout=seconds)
+
+
+def _stop(workers):
     for worker in workers:
-        worker.signal(signal.SIGTERM)
+        worker.signal()
     for worker in workers:
         worker.wait()
-    cluster.record("keys", keys=_census(client))
 
 
 def _census(client):

@@ -15,7 +15,8 @@ BEAT_SECONDS = 0.05
 HAS_HOOKS = "CHAOS_HOOKS" in os.environ  # Hooks take jobs off the fast path, so only some workers have them.
 
 record = Journal(os.environ["CHAOS_JOURNALS"]).record
-record("process", pid=os.getpid(), child=os.getpgid(0), worker=os.environ["CHAOS_WORKER"], hooks=HAS_HOOKS)
+child_pid = int(os.environ.setdefault("CHAOS_CHILD", str(os.getpid())))  # A job's own process inherits it.
+record("process", pid=os.getpid(), child=child_pid, worker=os.environ["CHAOS_WORKER"], hooks=HAS_HOOKS)
 
 app = rqlimit.App(timeout=6)
 tenant, memory, cores, pin, batches = (
@@ -219,6 +220,21 @@ def child(name, index):
 @app.task(name="finale")
 async def finale(group):
     with run(after=group) as token:
+        return token
+
+
+@app.task(name="counted", retry=through_outages)
+async def counted(counter):
+    with run() as token:
+        await rqlimit.Counter(counter).aadd(-1, once=current().job_id)
+        return token
+
+
+@app.task(name="tick", **({} if "CHAOS_NO_SCHEDULE" in os.environ else {"every": rules.TICK_SECONDS}))
+async def tick():
+    """Some runs last past the next tick, which must then be skipped."""
+    with run(holds={"tick": 1}) as token:
+        await awork(1.2 * rules.TICK_SECONDS if token % 4 == 0 else 0)
         return token
 
 
