@@ -18,10 +18,12 @@ from rqlimit._limits import key_text, whole_number
 from rqlimit.store import counters
 from rqlimit.store.counters import Log
 from rqlimit.store.request import Operation
+from rqlimit.store.store import Store
 from rqlimit.store.text import checked_name
 
 _LARGEST = 2**63 - 1
 _RETRY_SECONDS = 0.1
+_FAIR_CHANCE_SECONDS = 1
 
 
 class CounterTimeout(RqlimitError, TimeoutError):
@@ -115,11 +117,10 @@ class Counter:
         while True:
             news = reader.expect(log.topic)
             try:
-                # A wait that ran out still gets this last look.
-                is_last_look = time.monotonic() >= deadline
+                left = deadline - time.monotonic()  # A wait that has run out still gets this last look.
                 try:
                     follow = log.follow(store, reader.id, cursor)
-                    cursor, is_subscribed, values = yield from send(store, follow, patience=0)
+                    cursor, is_subscribed, values = yield from send(store, follow, _patience(store, left))
                 except RedisUnavailable as error:
                     if not reader.can_wait_out(error):
                         raise
@@ -128,14 +129,21 @@ class Counter:
                 for value in values:
                     if predicate(value):
                         return value
-                if is_last_look:
+                if left <= 0:
                     raise CounterTimeout(self.name, patience, value)
                 if is_subscribed:
                     reader.start()
-                    left = None if timeout is None else max(0, deadline - time.monotonic())
-                    yield from wait_for_jobs([news], left)
+                    pause = None if timeout is None else max(0, deadline - time.monotonic())
+                    yield from wait_for_jobs([news], pause)
+                    if news.done():
+                        news.result()  # Raises what has stopped the reader.
             finally:
                 reader.forget(log.topic, news)
+
+
+def _patience(store: Store, left: float) -> float:
+    """One try, as a rule. Near the end of a wait, a silent Redis must not stretch it by a whole timeout."""
+    return max(left, _FAIR_CHANCE_SECONDS) if left < store.transport.timeout_seconds else 0
 
 
 def _is_zero(value: int) -> bool:

@@ -271,25 +271,28 @@ def resource(function: Any = None, /, *, retain: Duration | None = None) -> Any:
     return decorate if function is None else decorate(function)
 
 
-def _retire_newest(*loops: asyncio.AbstractEventLoop) -> _Instance | None:
+def _retire_newest(*loops: asyncio.AbstractEventLoop, if_idle: bool = False) -> _Instance | None:
     """A sync resource that is still being set up is passed over: its thread cannot be interrupted."""
     with _lock:
         for instance in reversed(list(_live.values())):
-            if instance.loop in loops or (instance.loop is None and instance.ready.done()):
-                instance.retire()
+            is_ours = instance.loop in loops or (instance.loop is None and instance.ready.done())
+            if is_ours and instance.retire(if_idle=if_idle):
                 return instance
     return None
 
 
-async def close_resources() -> None:
-    """Close the sync resources and the running loop's, newest first, in use or not. Errors are logged."""
+async def close_resources(*, if_idle: bool = False) -> None:
+    """Close the sync resources and the running loop's, newest first. Errors are logged.
+
+    `if_idle` spares those in use, for a process that goes on: its own code or another worker may have them.
+    """
     loop = asyncio.get_running_loop()
     while True:
         with _lock:
             under_way = [each.closed for each in _closing if each.loop in (None, loop)]
         for closed in under_way:
             await asyncio.wrap_future(closed)
-        instance = _retire_newest(loop)
+        instance = _retire_newest(loop, if_idle=if_idle)
         if instance is None:
             return
         if instance.loop:
