@@ -32,6 +32,7 @@ def pytest_configure(config):
     os.environ["RQLIMIT_URL"] = f"unix://{os.devnull}/no-redis-outside-a-test"
     os.environ.pop("REDIS_URL", None)
     os.environ.pop("RQLIMIT_NAMESPACE", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Hundreds of workers would each compile their imports.
 
 
 def _lacking_redis(reason):
