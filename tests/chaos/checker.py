@@ -168,8 +168,7 @@ def tokens_increase(history):
     highest = [-1, *itertools.accumulate((run.token for run in by_time), max)]
     times = [run.began for run in by_time]
     for each in history.events["enqueued"]:
-        # A merged call is sent after its job was, so its job's token proves nothing.
-        if "sent_at" in each and (runs := history.runs_of.get(each["job"])) and runs[0].version is None:
+        if "sent_at" in each and (runs := history.runs_of.get(each["job"])):
             before = highest[bisect.bisect_left(times, each["sent_at"])]
             if runs[0].token <= before:
                 yield f"Token {before} was in use before the job of {runs[0]} was enqueued."

@@ -19,7 +19,7 @@ PARENTS, CHILDREN = 5, 4
 
 
 async def patiently(action, *arguments):
-    """For calls that are safe to make again."""
+    """Make a call again, for as long as Redis is out of reach."""
     while True:
         with contextlib.suppress(RedisUnavailable, EnqueueUncertain):
             return await action(*arguments)
@@ -122,7 +122,7 @@ class Producer:
         return len(calls)
 
     def polling(self):
-        return self.send([tasks.polling.prepare(time.monotonic() + 0.5) for _ in range(10)])
+        return self.send([tasks.polling.prepare() for _ in range(10)])
 
     def batched(self):
         ids = [f"item-{next(self.numbers)}" for _ in range(35)]
@@ -135,8 +135,14 @@ class Producer:
         async def call_repeatedly():
             for version in range(6):
                 facts = {"key": key, "version": version, "keeps_first": mode is rqlimit.Throttle}
-                jobs = await self.enqueue([task.prepare(key, version)])
-                record("merge", job=jobs[0].id if jobs else None, **facts)
+                try:
+                    job = await task.aenqueue(key, version)
+                except (RedisUnavailable, EnqueueUncertain):
+                    record("merge", job=None, **facts)
+                else:
+                    record("merge", job=job.id, **facts)
+                    record("enqueued", job=job.id)
+                    self.spawn(self.collect(job))
                 await asyncio.sleep(0.03)
 
         self.spawn(call_repeatedly())
@@ -196,12 +202,9 @@ class Producer:
         return len(calls)
 
     async def enqueue(self, calls, **facts):
-        """It is not tried again: jobs that were not acknowledged may run or not."""
+        """After an error the calls make new jobs. Those that were not acknowledged may run or not."""
         sent_at = time.monotonic()
-        try:
-            jobs = await rqlimit.aenqueue_many(calls)
-        except (RedisUnavailable, EnqueueUncertain):
-            return []
+        jobs = await patiently(rqlimit.aenqueue_many, calls)
         for job in jobs:
             record("enqueued", job=job.id, sent_at=sent_at, **facts)
             self.spawn(self.collect(job))

@@ -5,6 +5,7 @@ import contextlib
 import os
 import time
 import uuid
+from pathlib import Path
 
 import rqlimit
 from rqlimit import Concurrency, Rate, Retry, Snooze, current
@@ -153,9 +154,11 @@ def stubborn(key, until):
 
 
 @app.task(name="polling")
-async def polling(ready_at):
+async def polling():
+    mark = Path(os.environ["CHAOS_JOURNALS"], f"{current().job_id}.polled")
     with run() as token:
-        if time.monotonic() < ready_at:
+        if not mark.exists():
+            mark.touch()
             raise Snooze(0.2)
         return token
 
