@@ -18,10 +18,10 @@ def listed(app):
 
 
 def test_three_workers_make_one_job_a_tick_and_outlive_two_of_them(project):
-    project.tasks("""
+    tasks = project.tasks("""
         @task(every="200ms", overlap=True)
         async def beat():
-            record("beat")
+            record("beat", job=current().job_id, enqueued_micros=int(current().place))
 
         @task(cron="* * * * * *", timezone="Asia/Kathmandu", queue="other")
         def second():
@@ -30,14 +30,17 @@ def test_three_workers_make_one_job_a_tick_and_outlive_two_of_them(project):
     workers = [project.worker("--queue", "default", "--queue", "other", "--lease", "2s") for _ in range(3)]
     for worker in workers:
         worker.ready()
-    began, before = time.monotonic(), len(project.events("beat"))
-    project.wait_for("beat", before + 10)
+    project.wait_for("beat", len(project.events("beat")) + 10)
     workers[0].kill()
     workers[1].stop()
     project.wait_for("second", len(project.events("second")) + 1)
-    beats = project.wait_for("beat", len(project.events("beat")) + 3)[before:]
-    # One job for each worker would be three times this. The slack is for the ends, and for the killed one's job.
-    assert len(beats) <= (time.monotonic() - began) / 0.2 + 4
+    beats = project.wait_for("beat", len(project.events("beat")) + 3)
+    ticks = {beat["job"]: beat["enqueued_micros"] // 200_000 for beat in beats}
+    assert len(set(ticks.values())) == len(ticks)
+    assert {(each.description, each.is_served) for each in listed(tasks.app)} == {
+        ("every 200ms", True),
+        ("cron * * * * * * (Asia/Kathmandu)", True),
+    }
 
 
 def test_a_slow_run_skips_ticks_unless_it_may_overlap_and_a_failure_ends_it(project):
