@@ -10,7 +10,7 @@ from typing import Any
 from rqlimit import _codec
 from rqlimit._errors import CorruptJob
 from rqlimit._signature import unpack_plain_call
-from rqlimit.store.header import CANCELLED, FAILED, SUCCEEDED, Outcome
+from rqlimit.store.header import CANCELLED, FAILED, SUCCEEDED, Header, Outcome
 from rqlimit.store.results import Standing
 from rqlimit.store.text import split_gate, unquote
 
@@ -84,9 +84,7 @@ def describe_job(job_id: str, standing: Standing) -> JobInfo:
     if header := standing.header:
         info.task, info.queue, info.priority = unquote(header.task), unquote(header.queue), header.priority
         info.attempt, info.group = header.attempt + 1, unquote(header.group) or None
-        info.limits = [
-            LimitCost(*split_gate(gate), cost) for gate, cost in header.gates.items() if gate[0] != "~"
-        ]
+        info.limits = limit_costs(header)
         try:
             args, info.kwargs = unpack_plain_call(standing.payload)
             info.args = tuple(args)
@@ -98,6 +96,10 @@ def describe_job(job_id: str, standing: Standing) -> JobInfo:
         info.result = _codec.unpack(outcome.body) if outcome.code == SUCCEEDED else None
         info.reason = outcome.body.decode() if outcome.code == CANCELLED else None
     return info
+
+
+def limit_costs(header: Header) -> list[LimitCost]:
+    return [LimitCost(*split_gate(gate), cost) for gate, cost in header.gates.items() if gate[0] != "~"]
 
 
 def moment(milliseconds: float) -> datetime:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rqlimit import _codec
@@ -14,7 +13,10 @@ from rqlimit._durations import Duration, seconds
 from rqlimit._errors import JobCancelled, JobNotFound, ResultTimeout, TaskFailed
 from rqlimit._flow import Flow, Pages, adrive, drive, send
 from rqlimit._follower import Follower
+from rqlimit._future import JobFuture
 from rqlimit._info import JobInfo, JobStatus, describe_job, status_of
+from rqlimit._insight.model import Why
+from rqlimit._insight.why import explain
 from rqlimit._limits import whole_number
 from rqlimit._reader import News
 from rqlimit.store import controls, results
@@ -88,6 +90,13 @@ class Job(Generic[R_co]):
     async def ainfo(self) -> JobInfo:
         return describe_job(self.id, await self.app.store.arun(self._inspect(full=True)))
 
+    def why(self) -> Why:
+        """What the job is waiting for, and the command that would unblock it. Print it, or read its fields."""
+        return self.app.store.run(explain(self.app.store, self.id, self._group))
+
+    async def awhy(self) -> Why:
+        return await self.app.store.arun(explain(self.app.store, self.id, self._group))
+
     def cancel(self, reason: str = "") -> bool:
         """Returns whether the job ends as cancelled; False if it had already succeeded or failed.
 
@@ -143,7 +152,7 @@ class Job(Generic[R_co]):
     def _await_outcome(self, timeout: Duration | None) -> Flow[bytes | int]:
         patience = None if timeout is None else seconds(timeout, "timeout")
         began, reader = time.monotonic(), self.app.reader
-        news = yield from reader.watch(self.id, self._group)
+        news = yield from reader.watch(self.id, self._group, patience)
         try:
             if not news.done():
                 yield from self._refuse_deadlock()
@@ -163,22 +172,13 @@ class Job(Generic[R_co]):
                 refuse_deadlock(standing.header.gates, f"job {self.id}")
 
     def _future(self) -> Flow[Future[R_co]]:
-        future: Future[R_co] = Future()
         reader = self.app.reader
-
-        def settle(news: News) -> None:
-            with suppress(InvalidStateError):  # It was cancelled.
-                try:
-                    future.set_result(self._value(news.result()))
-                except Exception as error:
-                    future.set_exception(error)
-
         news: News = Future()
         if self._outcome:
             news.set_result(self._outcome)
         else:
             news = yield from reader.watch(self.id, self._group)
-        news.add_done_callback(settle)
+        future = JobFuture(news, self._value, self._refuse_deadlock)
         future.add_done_callback(lambda _: reader.forget(self.id, news))
         return future
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from rqlimit._durations import Duration, describe, milliseconds, seconds
 from rqlimit._errors import QueueBusy
 from rqlimit._flow import Flow, Wait, adrive, drive, send
+from rqlimit._insight.jobs import JobFilter, act
 from rqlimit._limits import pause_record, whole_number
 from rqlimit.store import controls, exchanges
 from rqlimit.store.request import Operation
@@ -15,6 +16,8 @@ from rqlimit.store.text import checked_name
 
 if TYPE_CHECKING:
     from rqlimit._app import App
+
+PURGED = "its queue was purged"
 
 
 class Queue:
@@ -64,6 +67,13 @@ class Queue:
 
     async def aresume(self) -> None:
         await self.app.store.arun(self._change(paused=False))
+
+    def purge(self) -> int:
+        """Cancel the jobs that are scheduled or queued, and return how many. Running and failed jobs stay."""
+        return self.app.store.run(act(self.app.store, "drop", JobFilter(queue=self.name), PURGED))
+
+    async def apurge(self) -> int:
+        return await self.app.store.arun(act(self.app.store, "drop", JobFilter(queue=self.name), PURGED))
 
     def wait_idle(self, timeout: Duration | None = None) -> None:
         """Wait until no job is scheduled, queued or running. Raises QueueBusy after `timeout`."""
