@@ -16,6 +16,7 @@ from rqlimit._durations import Duration, seconds
 from rqlimit._errors import ConfigurationError
 from rqlimit._group import GroupOptions, GroupScope
 from rqlimit._hooks import HookDecorators, Hooks
+from rqlimit._insight.mixin import Insight
 from rqlimit._job import Job
 from rqlimit._limits import Limit, LimitControl, whole_number
 from rqlimit._names import importable_module
@@ -35,7 +36,7 @@ DEFAULT_URL = "redis://localhost:6379/0"
 apps: weakref.WeakSet[App] = weakref.WeakSet()
 
 
-class App(HookDecorators):
+class App(HookDecorators, Insight):
     """It connects on first use, and is safe across threads, forks and event loops.
 
     The URL defaults to RQLIMIT_URL, then REDIS_URL, then a local server; the namespace to RQLIMIT_NAMESPACE,

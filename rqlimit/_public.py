@@ -34,6 +34,7 @@ from rqlimit._errors import (
 )
 from rqlimit._group import Group, GroupCounts, GroupScope, group
 from rqlimit._info import JobInfo, JobStatus
+from rqlimit._insight.model import FailureGroup, Finding, JobPage, JobSummary, Status, Why
 from rqlimit._job import Job
 from rqlimit._limits import Concurrency, Limit, Rate
 from rqlimit._permit import Permit
@@ -62,6 +63,8 @@ __all__ = [
     "Debounce",
     "EnqueueUncertain",
     "Exponential",
+    "FailureGroup",
+    "Finding",
     "FormatTooNew",
     "Group",
     "GroupClosed",
@@ -73,7 +76,9 @@ __all__ = [
     "JobCancelled",
     "JobInfo",
     "JobNotFound",
+    "JobPage",
     "JobStatus",
+    "JobSummary",
     "JobTimeout",
     "LeaseLost",
     "Limit",
@@ -94,12 +99,14 @@ __all__ = [
     "RqlimitError",
     "Sample",
     "Snooze",
+    "Status",
     "Task",
     "TaskFailed",
     "Throttle",
     "Uniform",
     "UnknownTask",
     "UnstorableValue",
+    "Why",
     "Worker",
     "WorkerLost",
     "WouldDeadlock",
