@@ -6,6 +6,7 @@ Each check yields a sentence for each violation.
 import bisect
 import collections
 import itertools
+import math
 
 from tests.chaos import rules
 
@@ -26,8 +27,12 @@ def check(history):
 
 def is_touched(history, run):
     """Whether a fault may have cost this run its claim, from the grant until its report arrived."""
+    ended = run.ended
+    if run.how == "killed":  # At some time between its last record and the next run.
+        later = [each.began for each in history.runs_of[run.jobs[0]] if each.token > run.token]
+        ended = max(ended, min(later, default=math.inf))
     return any(
-        fault["began"] - rules.LEASE / 2 <= run.ended
+        fault["began"] - rules.LEASE <= ended
         and run.began <= fault["at"] + rules.LEASE
         and fault["kind"] not in HARMLESS
         and fault["machine"] in (None, run.worker.partition(".")[0])

@@ -141,6 +141,14 @@ def test_only_a_fault_that_reached_a_run_excuses_another(story, fault, excuses):
     assert story.objections() == (set() if excuses else {"no_needless_run"})
 
 
+@pytest.mark.parametrize(("killed_at", "excuses"), [(15, True), (30, False)])
+def test_a_silent_run_may_have_been_killed_at_any_time_before_the_next(story, killed_at, excuses):
+    story.fault("kill_worker", killed_at, killed_at)
+    story.run("x", 10, 11, "killed")
+    story.job("x", 20, 21)
+    assert story.objections() == (set() if excuses else {"no_needless_run"})
+
+
 def test_a_fault_uses_no_attempt(story):
     story.fault("kill_worker", 11, 11)
     story.run("x", 10, 11, "killed")
