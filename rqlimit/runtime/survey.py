@@ -27,7 +27,7 @@ async def survey(modules: Sequence[str]) -> Survey:
     with tempfile.TemporaryDirectory(prefix="rqlimit-") as folder:
         answer = Path(folder, "answer")
         process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", __name__, answer, *modules),
+            *(sys.executable, "-P", "-m", __name__, str(answer), *modules),
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.DEVNULL,  # The worker imports them again, and shows what they print.
             start_new_session=True,

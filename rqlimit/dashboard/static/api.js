@@ -6,7 +6,8 @@ const PATIENCE_MS = 20_000;
 export const rememberToken = (token) => sessionStorage.setItem(TOKEN, token);
 export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
 
-export const query = (fields) => new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null));
+export const query = (fields) =>
+  new URLSearchParams(Object.entries(fields).filter(([, value]) => value != null));
 
 export const get = (path, fields = {}) =>
   call(`${path}?${query(fields)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
@@ -21,6 +22,8 @@ async function call(path, options) {
   });
   if (response.ok) return response.json();
   const { status } = response;
-  const { error } = await response.json().catch(() => ({ error: `The server answered with status ${status}.` }));
+  const { error } = await response
+    .json()
+    .catch(() => ({ error: `The server answered with status ${status}.` }));
   throw Object.assign(new Error(error), { status });
 }

@@ -42,7 +42,11 @@ export function chart(label, samples, series) {
 
   return h(
     "figure.chart",
-    h("div.scale", { "aria-hidden": "true" }, [top, top / 2, 0].map((tick) => h("span", compact(tick)))),
+    h(
+      "div.scale",
+      { "aria-hidden": "true" },
+      [top, top / 2, 0].map((tick) => h("span", compact(tick))),
+    ),
     h(
       "svg",
       {

@@ -12,10 +12,15 @@ export function queueControls({ name, paused, concurrency }) {
   const subject = `queue ${name}`;
   const send = (verb, more) => change({ action: "queue", name, verb, ...more }, () => done(verb, subject));
   const resize = () =>
-    ask(`Resize ${subject}`, "Resize", ({ size }) => send("set", { concurrency: size ? Number(size) : null }), [
-      field("Jobs at once, over all workers", "size", { type: "number", min: 1, value: concurrency }),
-      h("p.soft", "Leave it empty for no limit."),
-    ]);
+    ask(
+      `Resize ${subject}`,
+      "Resize",
+      ({ size }) => send("set", { concurrency: size ? Number(size) : null }),
+      [
+        field("Jobs at once, over all workers", "size", { type: "number", min: 1, value: concurrency }),
+        h("p.soft", "Leave it empty for no limit."),
+      ],
+    );
   const pause = () =>
     ask(`Pause ${subject}`, "Pause", () => send("pause"), h("p", "No more jobs start. Running jobs go on."));
   return [
@@ -36,18 +41,24 @@ export function limitControls(limit, part = limit) {
     const key = part.key ?? (typed?.trim() || null);
     return change({ action: "limit", name, verb, key, ...more }, () => done(verb, describe(key)));
   }
-  const submitSize = ({ key, size }) => (size ? send("set", { key, size: Number(size) }) : send("reset", { key }));
+  const submitSize = ({ key, size }) =>
+    size ? send("set", { key, size: Number(size) }) : send("reset", { key });
   const resize = () =>
     ask(`Resize ${subject}`, "Resize", submitSize, [
       field("Size", "size", { type: "number", min: 0, value: part.size }),
       keyField,
-      h("p.soft", `The code declares ${count(limit.declared_size)}. Leave the size empty to remove an override.`),
+      h(
+        "p.soft",
+        `The code declares ${count(limit.declared_size)}. Leave the size empty to remove an override.`,
+      ),
     ]);
   const pause = () =>
-    ask(`Pause ${subject}`, "Pause", ({ key, time }) => send("pause", { key, duration: time.trim() || null }), [
-      field("For how long", "time", { placeholder: "30s, 5m, 1h; or until resumed" }),
-      keyField,
-    ]);
+    ask(
+      `Pause ${subject}`,
+      "Pause",
+      ({ key, time }) => send("pause", { key, duration: time.trim() || null }),
+      [field("For how long", "time", { placeholder: "30s, 5m, 1h; or until resumed" }), keyField],
+    );
   return [
     part.paused ? button("Resume", subject, () => send("resume")) : button("Pause", subject, pause),
     button("Resize", subject, resize),
@@ -57,7 +68,9 @@ export function limitControls(limit, part = limit) {
 export function jobControls({ id, status }) {
   const subject = `job ${id}`;
   const send = (verb) =>
-    change({ action: "job", id, verb }, (applied) => (applied ? done(verb, subject) : "The job had moved on."));
+    change({ action: "job", id, verb }, (applied) =>
+      applied ? done(verb, subject) : "The job had moved on.",
+    );
   const cancel = () =>
     ask(`Cancel ${subject}`, "Cancel the job", () => send("cancel"), h("p", "This cannot be undone."));
   if (status === "failed") return button("Retry", subject, () => send("retry"));
@@ -71,9 +84,17 @@ export function retryControl({ queue, task, error_type: error, count: size, is_p
   return button("Retry", `${error} in ${task}`, () => ask(`Retry ${jobs}`, "Retry", send, explanation));
 }
 
-const PAST = { set: "Resized", reset: "Reset", pause: "Paused", resume: "Resumed", retry: "Retried", cancel: "Cancelled" };
+const PAST = {
+  set: "Resized",
+  reset: "Reset",
+  pause: "Paused",
+  resume: "Resumed",
+  retry: "Retried",
+  cancel: "Cancelled",
+};
 const done = (verb, subject) => `${PAST[verb]} ${subject}.`;
-const field = (label, name, attributes) => h("label", label, h("input", { name, autocomplete: "off", ...attributes }));
+const field = (label, name, attributes) =>
+  h("label", label, h("input", { name, autocomplete: "off", ...attributes }));
 
 function button(label, subject, act) {
   const onclick = () => act()?.catch((error) => announce(error.message));
@@ -109,7 +130,9 @@ function ask(title, verb, submit, content) {
   }
   const back = h("button", { type: "button", onclick: () => dialog.close() }, "Back");
   const buttons = h("div.actions", back, h("button.primary", verb));
-  dialog.replaceChildren(h("form.stack", { onsubmit }, h("h2", { id: "dialog-title" }, title), content, problem, buttons));
+  dialog.replaceChildren(
+    h("form.stack", { onsubmit }, h("h2", { id: "dialog-title" }, title), content, problem, buttons),
+  );
   dialog.showModal();
   dialog.querySelector("input")?.select();
 }

@@ -39,7 +39,12 @@ function follow(part, intervalMs, load, accept) {
 
 const polls = [
   follow("status", 1000, ({ params }) => get("status", { limit: params.limit }), remember),
-  follow("detail", 2000, ({ page, params }) => page.load?.(params), (detail) => (state.detail = detail)),
+  follow(
+    "detail",
+    2000,
+    ({ page, params }) => page.load?.(params),
+    (detail) => (state.detail = detail),
+  ),
 ];
 const refresh = () => polls.forEach((poll) => poll());
 
@@ -78,7 +83,12 @@ function header(current) {
       name === "failures" && failed > 0 && badge(compact(failed), "bad"),
     );
   return [
-    h("a.brand", { href: href("overview") }, h("img", { src: "static/icon.svg", alt: "", width: 24 }), "rqlimit"),
+    h(
+      "a.brand",
+      { href: href("overview") },
+      h("img", { src: "static/icon.svg", alt: "", width: 24 }),
+      "rqlimit",
+    ),
     h("nav", { "aria-label": "Pages" }, Object.entries(TABS).map(tab)),
     h(
       "div.row",
@@ -100,7 +110,11 @@ function signIn() {
     "form.card.sign-in",
     { onsubmit: submit },
     h("h1", "Sign in"),
-    h("label", "Token", h("input", { name: "token", type: "password", required: true, pattern: " *[!-~]+ *" })),
+    h(
+      "label",
+      "Token",
+      h("input", { name: "token", type: "password", required: true, pattern: " *[!-~]+ *" }),
+    ),
     hasToken() && h("p.notice.bad", { role: "alert" }, "That token is wrong."),
     h("button.primary", "Sign in"),
   );

@@ -8,6 +8,7 @@ import * as panels from "./panels.js";
 import { badge, card, facts, heading, href, link, table } from "./parts.js";
 
 const NOTICES_SHOWN = 3;
+const LIMITS_CHARTED = 12;
 const loadJobs = (params) => get("jobs", params);
 
 function overview(state) {
@@ -15,12 +16,21 @@ function overview(state) {
   // The Failures tab has its own badge.
   const notices = status.attention.filter(({ check }) => check !== "failures").map(panels.notice);
   const more = notices.splice(NOTICES_SHOWN);
+  const busiest = new Set(status.limits.toSorted((a, b) => b.backlog - a.backlog).slice(0, LIMITS_CHARTED));
+  const { charted, listed } = Object.groupBy(status.limits, (each) =>
+    busiest.has(each) ? "charted" : "listed",
+  );
   return [
     notices,
     more.length > 0 && h("details", h("summary", `${more.length} more`), h("div.stack", more)),
     panels.flowCards(history),
-    status.limits.length > 0 && h("div.cards", status.limits.map((each) => panels.limitCard(state, each))),
+    charted &&
+      h(
+        "div.cards",
+        charted.map((each) => panels.limitCard(state, each)),
+      ),
     panels.queuesTable(status.queues),
+    listed && panels.limitsTable(listed, status.at),
     panels.workersTable(status),
   ];
 }
@@ -31,7 +41,12 @@ function queue(state) {
   const inUse = new Set(detail.jobs.flatMap((each) => each.limits.map((cost) => cost.limit)));
   const keyed = status.limits.filter((each) => inUse.has(each.name) && each.is_keyed);
   return [
-    heading("Queue", params.queue, found?.paused && badge("paused", "bad"), found && h("div.actions", queueControls(found))),
+    heading(
+      "Queue",
+      params.queue,
+      found?.paused && badge("paused", "bad"),
+      found && h("div.actions", queueControls(found)),
+    ),
     found?.workers === 0 && h("p.notice.bad", "No live worker serves this queue."),
     panels.flowCards(history, params.queue),
     keyed.length > 0 && panels.keysTable(state, keyed),
@@ -69,7 +84,12 @@ function jobs(state) {
     event.preventDefault();
     location.hash = href("job", { id: event.target.job.value.trim() });
   }
-  const search = h("input", { name: "job", required: true, placeholder: "Open a job by its id", "aria-label": "Job id" });
+  const search = h("input", {
+    name: "job",
+    required: true,
+    placeholder: "Open a job by its id",
+    "aria-label": "Job id",
+  });
   const filters = ["queue", "task", "error"].filter((name) => state.params[name]);
   return [
     h(

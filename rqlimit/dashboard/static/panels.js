@@ -3,7 +3,7 @@
 import { chart, meter } from "./chart.js";
 import { limitControls, queueControls } from "./controls.js";
 import { h } from "./dom.js";
-import { compact, count, duration, plural, relative, sum } from "./format.js";
+import { count, duration, plural, relative, sum } from "./format.js";
 import { badge, card, figure, href, link, table } from "./parts.js";
 
 const SMOOTHING_MS = 8000; // Workers report once a second, which a shorter window would show as ripples.
@@ -28,7 +28,10 @@ export function flowCards(history, name) {
     const earlier = samples.findLast((each) => each.time <= sample.time - SMOOTHING_MS);
     if (earlier) return Math.max(0, (1000 * (sample[field] - earlier[field])) / (sample.time - earlier.time));
     const recent = queuesOf(sample).map((queue) => queue.activity); // Until then, the last minute's average.
-    return (sum(recent, "per_second") * sum(recent, field)) / (sum(recent, "succeeded") + sum(recent, "failed") || 1);
+    return (
+      (sum(recent, "per_second") * sum(recent, field)) /
+      (sum(recent, "succeeded") + sum(recent, "failed") || 1)
+    );
   };
   const now = samples.at(-1);
   return h(
@@ -59,7 +62,8 @@ export function flowCards(history, name) {
 
 /** A limit's use against its size: as a whole, or at the key `part`. */
 export function limitCard({ history, status }, limit, part = limit) {
-  const partIn = ({ limits }) => (part === limit ? named(limits, limit.name) : keyOf(named(limits, limit.name), part.key));
+  const partIn = ({ limits }) =>
+    part === limit ? named(limits, limit.name) : keyOf(named(limits, limit.name), part.key);
   const field = (name) => (sample) => partIn(sample)?.[name];
   const isKeyed = part === limit && history.some(field("is_keyed"));
   const isSum = isKeyed && !limit.period;
@@ -68,18 +72,34 @@ export function limitCard({ history, status }, limit, part = limit) {
     return keys.length ? Math.max(...keys.map((key) => key.used)) : null;
   };
   const series = [
-    isSum && { name: "all keys", tone: "soft", value: field("used") },
-    isKeyed ? { name: "top key", tone: "accent", value: fullest } : { name: "used", tone: "accent", value: field("used") },
+    // Only keys that are backed up are read. The total covers the times when none is.
+    isSum &&
+      history.some((sample) => fullest(sample) === null) && {
+        name: "all keys",
+        tone: "soft",
+        value: field("used"),
+      },
+    isKeyed
+      ? { name: "top key", tone: "accent", value: fullest }
+      : { name: "used", tone: "accent", value: field("used") },
     { name: "size", tone: "bound", value: field("size") },
   ];
   const size = `${count(part.size)} ${limit.period ? `per ${duration(limit.period)}` : "slots"}`;
-  const waiting = `${count(part.backlog)} waiting${isKeyed ? ` on ${plural(limit.backed_up_keys, "key")}` : ""}`;
+  const keys = isKeyed && part.backlog ? ` on ${plural(limit.backed_up_keys, "key")}` : "";
   return h(
     "section.card",
     { "data-key": limit.name },
-    h("div.row", h("h2", link(limit.name, "limit", { limit: limit.name })), h("div.actions", limitControls(limit, part))),
-    figure(compact(part.used), isSum ? `in use · ${size} a key` : `of ${size}${isKeyed ? " a key" : ""}`),
-    h("div.row", badge(waiting, part.backlog ? "warn" : ""), marks(part, status.at)),
+    h(
+      "div.row",
+      h("h2", link(limit.name, "limit", { limit: limit.name })),
+      h("div.actions", limitControls(limit, part)),
+    ),
+    figure(count(part.used), isSum ? `in use · ${size} a key` : `of ${size}${isKeyed ? " a key" : ""}`),
+    h(
+      "div.row",
+      badge(`${count(part.backlog)} waiting${keys}`, part.backlog ? "warn" : ""),
+      marks(part, status.at),
+    ),
     chart(limit.name, history, series.filter(Boolean)),
   );
 }
@@ -93,6 +113,21 @@ function marks({ paused, retry_at, override, size }, now) {
   ];
 }
 
+export function limitsTable(limits, now) {
+  const columns = {
+    Limit: ({ name }) => link(name, "limit", { limit: name }),
+    "#Waiting": ({ backlog }) => count(backlog),
+    "#Used": ({ used }) => count(used),
+    "#Size": ({ size }) => count(size),
+    State: (limit) => marks(limit, now),
+  };
+  return card(
+    "Other limits",
+    null,
+    table(limits, (limit) => limit.name, columns),
+  );
+}
+
 export function keysTable({ status, params }, limits) {
   const rows = limits.flatMap((limit) => limit.keys.map((part) => ({ limit, part })));
   const columns = {
@@ -103,14 +138,21 @@ export function keysTable({ status, params }, limits) {
     State: ({ part }) => marks(part, status.at),
     "#Change": ({ limit, part }) => h("div.actions", limitControls(limit, part)),
   };
-  const content = table(rows, ({ limit, part }) => [limit.name, part.key], columns, "No key has jobs waiting.");
+  const content = table(
+    rows,
+    ({ limit, part }) => [limit.name, part.key],
+    columns,
+    "No key has jobs waiting.",
+  );
   return card("Most backed-up keys", null, content);
 }
 
 const keyLink = (limit, key, queue) => link(key || '""', "key", { limit, key, queue });
 
 export function limitLink({ limit, key }, queue) {
-  return key === null ? link(limit, "limit", { limit }) : link(`${limit}: ${key}`, "key", { limit, key, queue });
+  return key === null
+    ? link(limit, "limit", { limit })
+    : link(`${limit}: ${key}`, "key", { limit, key, queue });
 }
 
 const ACTIVITY = {
@@ -121,18 +163,28 @@ const ACTIVITY = {
 
 export function queuesTable(queues) {
   const columns = {
-    Queue: ({ name, paused }) => [link(name, "queue", { queue: name }), " ", paused && badge("paused", "bad")],
+    Queue: ({ name, paused }) => [
+      link(name, "queue", { queue: name }),
+      " ",
+      paused && badge("paused", "bad"),
+    ],
     "#Queued": ({ queued }) => count(queued),
-    "#Running": ({ running, concurrency }) => count(running) + (concurrency ? ` of ${count(concurrency)}` : ""),
+    "#Running": ({ running, concurrency }) =>
+      count(running) + (concurrency ? ` of ${count(concurrency)}` : ""),
     "#Scheduled": ({ scheduled }) => count(scheduled),
-    "#Failed": ({ name, failed }) => (failed ? link(count(failed), "jobs", { queue: name, status: "failed" }) : "0"),
+    "#Failed": ({ name, failed }) =>
+      failed ? link(count(failed), "jobs", { queue: name, status: "failed" }) : "0",
     "#Oldest": ({ oldest_wait }) => duration(oldest_wait),
     ...ACTIVITY,
     "#Workers": ({ workers }) => workers || badge("none", "bad"),
     "#Change": (queue) => h("div.actions", queueControls(queue)),
   };
   const whenEmpty = "Nothing is here yet. Enqueue a job, or start `rqlimit worker`.";
-  return card("Queues", null, table(queues, (queue) => queue.name, columns, whenEmpty));
+  return card(
+    "Queues",
+    null,
+    table(queues, (queue) => queue.name, columns, whenEmpty),
+  );
 }
 
 export function tasksTable(tasks) {
@@ -143,7 +195,11 @@ export function tasksTable(tasks) {
     "#Retried": ({ activity }) => count(activity.retried),
     ...ACTIVITY,
   };
-  return card("Tasks in the last minute", null, table(tasks, (task) => task.name, columns, "None has run."));
+  return card(
+    "Tasks in the last minute",
+    null,
+    table(tasks, (task) => task.name, columns, "None has run."),
+  );
 }
 
 export function workersTable({ workers, at }) {
@@ -154,7 +210,11 @@ export function workersTable({ workers, at }) {
     "#Running": ({ running, concurrency }) => [`${running} of ${concurrency}`, meter(running, concurrency)],
     "#Started": ({ started_at }) => relative(started_at, at),
   };
-  return card("Workers", null, table(workers, (worker) => worker.id, columns, "No worker is alive."));
+  return card(
+    "Workers",
+    null,
+    table(workers, (worker) => worker.id, columns, "No worker is alive."),
+  );
 }
 
 export function jobsTable(jobs, now) {
@@ -166,7 +226,9 @@ export function jobsTable(jobs, now) {
     "Limits or error": ({ limits, queue, error_type, error_message }) =>
       error_type
         ? `${error_type}: ${error_message}`
-        : limits.map((cost, index) => [index > 0 && ", ", limitLink(cost, queue)]),
+        : limits
+            .toSorted((a, b) => a.limit.localeCompare(b.limit))
+            .map((cost, index) => [index > 0 && ", ", limitLink(cost, queue)]),
     "#Attempt": ({ attempt }) => attempt,
     "#When": ({ at }) => relative(at, now),
   };
@@ -179,7 +241,10 @@ export function jobsCard({ status, detail, params }, page) {
   const tab = (name) =>
     h(
       "a",
-      { href: href(page, { ...params, status: name, offset: null }), "aria-current": params.status === name && "true" },
+      {
+        href: href(page, { ...params, status: name, offset: null }),
+        "aria-current": params.status === name && "true",
+      },
       name ?? "all",
     );
   const turn = (label, to) => h("a.button", { href: href(page, { ...params, offset: to }) }, label);
@@ -188,6 +253,10 @@ export function jobsCard({ status, detail, params }, page) {
     h("nav", { "aria-label": "Status" }, [undefined, "running", "queued", "scheduled", "failed"].map(tab)),
     jobsTable(jobs, status.at),
     (offset > 0 || has_more) &&
-      h("div.actions", offset > 0 && turn("Previous", Math.max(0, offset - length)), has_more && turn("Next", offset + length)),
+      h(
+        "div.actions",
+        offset > 0 && turn("Previous", Math.max(0, offset - length)),
+        has_more && turn("Next", offset + length),
+      ),
   );
 }

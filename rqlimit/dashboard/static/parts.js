@@ -11,7 +11,8 @@ export const figure = (value, ...notes) => h("p.figure", value, " ", h("small", 
 export const card = (title, aside, ...content) =>
   h("section.card", h("div.row", h("h2", title), h("div.actions", aside)), content);
 
-export const heading = (kind, title, ...aside) => h("div", h("p.soft", kind), h("div.row", h("h1", title), aside));
+export const heading = (kind, title, ...aside) =>
+  h("div", h("p.soft", kind), h("div.row", h("h1", title), aside));
 
 export const facts = (entries) =>
   h(
@@ -26,6 +27,24 @@ export function table(rows, keyOf, columns, whenEmpty) {
     Object.entries(columns).map(([title, value]) =>
       h(title.startsWith("#") ? `${tag}.number` : tag, content(title.replace("#", ""), value)),
     );
-  const row = (item) => h("tr", { "data-key": JSON.stringify(keyOf(item)) }, cells("td", (_, value) => value(item)));
-  return h("div.scroll", h("table", h("thead", h("tr", cells("th", (title) => title))), h("tbody", rows.map(row))));
+  const row = (item) =>
+    h(
+      "tr",
+      { "data-key": JSON.stringify(keyOf(item)) },
+      cells("td", (_, value) => value(item)),
+    );
+  return h(
+    "div.scroll",
+    h(
+      "table",
+      h(
+        "thead",
+        h(
+          "tr",
+          cells("th", (title) => title),
+        ),
+      ),
+      h("tbody", rows.map(row)),
+    ),
+  );
 }
