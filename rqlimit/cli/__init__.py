@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from rqlimit.cli import worker
+from rqlimit.cli import dashboard, demo, dev, enqueue, job, limit, queue, reports, worker
 from rqlimit.cli.common import Commands
 
 
@@ -14,4 +14,17 @@ def main() -> None:
     """A work queue over Redis that holds every limit exactly."""
 
 
-main.add_command(worker.worker)
+for command in (
+    worker.worker,
+    reports.status,
+    reports.why,
+    reports.doctor,
+    limit.limit,
+    queue.queue,
+    job.job,
+    enqueue.enqueue,
+    dashboard.dashboard,
+    dev.dev,
+    demo.demo,
+):
+    main.add_command(command)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from rqlimit._errors import RqlimitError
+
+if TYPE_CHECKING:
+    from rqlimit._app import App
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,6 +33,45 @@ def connection_options(command: F) -> F:
     )
     namespace = click.option("--namespace", metavar="NAME", help="[default: $RQLIMIT_NAMESPACE, default]")
     return url(namespace(command))
+
+
+def with_app(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the connection options, and passes their app as the first argument."""
+
+    @connection_options
+    @functools.wraps(command)
+    def connected(url: str | None, namespace: str | None, **options: Any) -> None:
+        from rqlimit._app import App
+
+        command(App(url, namespace=namespace), **options)
+
+    return connected
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+
+
+def print_json(value: object) -> None:
+    """One line, in ASCII."""
+    import json
+
+    from rqlimit._insight.wording import plain
+
+    click.echo(json.dumps(plain(value)))
+
+
+def say(text: str, *, err: bool = False) -> None:
+    click.echo(printable(text), err=err)
+
+
+def confirm(app: App, action: str, *, yes: bool) -> None:
+    action = printable(f"{action} in namespace {app.namespace!r}")
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise click.ClickException(f"This would {action}. Nothing was done. Add --yes to go ahead.")
+    click.confirm(f"This will {action}. Go ahead?", abort=True, err=True)
 
 
 def printable(text: str) -> str:
