@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -16,7 +15,7 @@ from rqlimit._errors import (
     RedisUnavailable,
     RqlimitError,
 )
-from rqlimit.store.ids import random_text
+from rqlimit.store.receipts import receipt
 from rqlimit.store.request import Argument, Operation
 from rqlimit.store.store import Store
 from rqlimit.store.text import split_gate, unquote
@@ -25,8 +24,6 @@ Submission: TypeAlias = tuple[str, bytes, bytes, bytes]
 """A job's id, its header, its encoded Placing, and its arguments."""
 
 MOST_WEIGHT = 1000
-_RECEIPT_TIMEOUTS = 12  # A receipt outlives the client's retries, and packets that linger after them.
-_senders: list[tuple[str, int]] = []  # Each has one call in flight, so one receipt covers all of its calls.
 
 
 class Merge(msgspec.Struct, omit_defaults=True):
@@ -70,15 +67,7 @@ def enqueue(store: Store, submissions: Sequence[Submission]) -> Operation[dict[s
 
     Raises EnqueueUncertain if Redis stops answering after the jobs were sent.
     """
-    try:
-        sender, number = _senders.pop()
-    except IndexError:
-        sender, number = random_text(14), 1
-    arguments: list[Argument] = [
-        sender,
-        number,
-        int(store.transport.timeout_seconds * _RECEIPT_TIMEOUTS * 1000),
-    ]
+    arguments: list[Argument] = []
     last_header = last_placing = b""
     count_at = count = 0
     for job_id, header, placing, payload in submissions:
@@ -87,15 +76,15 @@ def enqueue(store: Store, submissions: Sequence[Submission]) -> Operation[dict[s
             arguments += (header, placing, 0)
         arguments += (job_id, payload)
         arguments[count_at] = count = count + 1
-    request = store.script("enqueue", *arguments)
-    request.durable = True
     try:
-        reply = yield request
+        with receipt(store) as call:
+            request = store.script("enqueue", *call, *arguments)
+            request.durable = True
+            reply = yield request
     except RedisUnavailable as error:
         if error.sent:
             raise EnqueueUncertain([submission[0] for submission in submissions], str(error)) from error
         raise
-    _senders.append((sender, number + 1))
     return {
         reply[index].decode(): _verdict(reply[index + 1], reply[index + 2].decode())
         for index in range(0, len(reply), 3)
@@ -115,7 +104,3 @@ def _verdict(code: bytes, detail: str) -> str | RqlimitError:
         f"The job costs more than the whole size of the limit {limit!r}{where}, so it could never start. "
         "Split the work, or raise the limit."
     )
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_senders.clear)

@@ -125,8 +125,8 @@ function rates.admits_at(gate, cost, reserved, held_tat)
   end
   local tat = math.min(gate.tat or 0, tonumber(held_tat) or math.huge)
   local paced = math.max(tat - math.max(0, gate.burst - cost) * gate.interval, gate.state.first_at or 0)
-  -- `tat` has fractions, and so has the present.
-  return paced * 1000 > space.micros and math.max(paced, now + 1) or window_admits_at(gate, cost, reserved)
+  -- `tat` has fractions, and so has the present. A microsecond's grace covers rounding in a burst.
+  return paced * 1000 > space.micros + 1 and math.max(paced, now + 1) or window_admits_at(gate, cost, reserved)
 end
 
 local function add_to_window(gate, cost)
