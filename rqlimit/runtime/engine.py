@@ -197,6 +197,8 @@ class Engine(Exchanger):
         coroutines = self._coroutines.backlog
         threads: list[Run] = []  # Kept back, since a thread would start them at once.
         holds_slots, before = self.has_semaphore, len(runs)
+        if not self.jobs_started:
+            self.host.note("working")
         for index in range(0, len(claims), 3):
             job_id = claims[index].decode()
             if job_id in runs:
@@ -276,7 +278,7 @@ class Engine(Exchanger):
 
     def _end_errand(self, errand: asyncio.Task[None]) -> None:
         run = self._errands.pop(errand)
-        if errand.cancelled():  # The program around an embedded worker is ending.
+        if errand.cancelled():  # Stopped while it waited for a process, or the program is ending.
             run.release()
             self._finish(run)
 
@@ -351,7 +353,7 @@ class Engine(Exchanger):
     def testament(self) -> list[Exchange]:
         """All there is to report if this process ends now. The thread that is about to end it may call this."""
         for run in list(self.runs.values()):
-            is_overdue = not run.stop and time.monotonic() > run.deadline
+            is_overdue = not run.stop and time.monotonic() > (run.deadline or math.inf)
             if run.ending is not None:
                 self._queue_endings(run)
             else:

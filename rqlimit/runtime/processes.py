@@ -70,12 +70,17 @@ class ProcessExecutor:
         self._leaving: set[asyncio.Task[None]] = set()
         self._busy: dict[Run, _Process] = {}
         self._suspects: set[Run] = set()
+        self._waiting: dict[Run, asyncio.Task[Any] | None] = {}
         self._room_for_suspects = asyncio.Semaphore(_MOST_SUSPECTS)
 
     async def execute(self, run: Run) -> None:
         """Set the run's ending. It returns only once the function has stopped."""
         if run.definition.executor != "process":
-            await self._room_for_suspects.acquire()
+            self._waiting[run] = asyncio.current_task()
+            try:
+                await self._room_for_suspects.acquire()
+            finally:
+                del self._waiting[run]
             self._suspects.add(run)
         try:
             await self._execute(run)
@@ -83,7 +88,9 @@ class ProcessExecutor:
             self._make_room(run)
 
     def kill(self, run: Run) -> None:
-        if process := self._busy.get(run):
+        if waiting := self._waiting.get(run):
+            waiting.cancel()
+        elif process := self._busy.get(run):
             run.was_told_to_stop = True
             process.kill()
 

@@ -72,7 +72,7 @@ class Run(CurrentJob):
     """What to cancel to stop it, while it awaits."""
     items: Sequence[Run] = ()
     """In a batch, all of its jobs. This is the first, and stands for them."""
-    deadline = math.inf
+    deadline: float | None = None
     has_returned = False
     was_told_to_stop = False
     _sleepers: frozenset[Future[None]] = frozenset()
@@ -208,6 +208,8 @@ class Run(CurrentJob):
                 elif value is not None and inspect.isawaitable(value):
                     value = await self._awaited(value)
             self.has_returned = True
+            if self.deadline and not self.stop and time.monotonic() > self.deadline:
+                self.stop = Stop.TIMEOUT  # It kept the loop from telling it so.
             if not (hooks or self.stop or self.items or self.owner.is_debugging):
                 self.ending = definition.signature.pack_result(value, definition.app.max_bytes)
                 return

@@ -1,9 +1,18 @@
 """One child process, as its supervisor sees it.
 
-The child says: "joined", once it has a lease; "ready"; "slots", whether it may be running jobs that hold any;
-"deadline" and "done", for a job that must not outlast a time; "failing", whether its exchanges are; "busy",
-with its number of jobs, once it is draining; "signalled"; "ended", with its last words; and "failed".
-It is told: "renewed", "slots", "drain" and "end".
+The child says:
+
+    joined           it has a lease
+    ready, working   it is about to claim; it is about to run its first job
+    slots            whether it may be running jobs that hold any
+    deadline, done   a job must not outlast a time; that job has ended
+    failing          whether its exchanges are
+    busy             how many jobs it still runs, once it is draining
+    signalled        someone sent it SIGTERM or SIGINT
+    ended            its last words
+    failed           the error that it exits with
+
+It is told "renewed", "slots" (how many it may fill), "drain" and "end".
 """
 
 from __future__ import annotations
@@ -25,6 +34,7 @@ from rqlimit.store.exchanges import Exchange, Report
 _LAST_WORDS_SECONDS = 0.5
 _STOPPING_SECONDS = 1  # For its jobs to stop, once the grace period is over.
 _EXIT_SECONDS = 15  # For its stop hooks and resources.
+_SETTLING_SECONDS = 10
 _NEVER_SENT = 2**40  # An exchange number above any of the child's own.
 
 
@@ -41,12 +51,23 @@ class Child:
         self._renewed_at = -math.inf
         self._steady_since = self._failing_since = self._grace_ends = self._kill_at = math.inf
         self._holds_slots = self._was_killed = False
+        self._settles_at = math.inf
         self._deadlines: dict[str, tuple[float, list[Report]]] = {}
 
     @property
     def crash(self) -> str | None:
         """Once it has exited, the cause, if that was neither its own decision nor ours."""
         return None if self.last_words is not None or self._was_killed else self.process.cause_of_death
+
+    @property
+    def start_up_problem(self) -> str | None:
+        """Once it has retired or exited, why another child is likely to fail too. A crash under a job is not that."""
+        if self.error:
+            return self.error
+        is_early_crash = self.busy is None and self.crash and time.monotonic() < self._settles_at
+        if is_early_crash or not self.is_ready:
+            return f"The worker process died while starting ({self.process.cause_of_death})."
+        return None
 
     @property
     def is_claiming(self) -> bool:
@@ -136,6 +157,9 @@ class Child:
                 self.busy = count
             case ("ready",):
                 self.is_ready = True
+                self._settles_at = time.monotonic() + _SETTLING_SECONDS
+            case ("working",):
+                self._settles_at = -math.inf
             case ("signalled",):
                 self.drain(self._settings.grace)
             case "failed", message:

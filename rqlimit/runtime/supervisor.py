@@ -21,6 +21,7 @@ from rqlimit.runtime.supervised import Child
 from rqlimit.store import exchanges
 from rqlimit.store.ids import random_text
 from rqlimit.store.store import Store
+from rqlimit.store.warmup import load_driver
 
 _LONGEST_BACKOFF_SECONDS = 30
 _PARTING_SECONDS = 5  # How long a stopping supervisor tries to hand jobs back. Their lease does it otherwise.
@@ -119,7 +120,7 @@ class Supervisor:
             try:
                 child = await self._spawn(share, share - sum(child.busy or 0 for child in family))
             except OSError as error:
-                problem = f"A worker process cannot be started: {error}."
+                problem: str | None = f"A worker process cannot be started: {error}."
             else:
                 family.append(child)
                 rebalance()
@@ -130,13 +131,10 @@ class Supervisor:
                     self._has_started |= child.is_ready
                 if child.is_out_of_work or self._stopping.is_set():
                     return
-                if child.is_ready and not child.error:
-                    backoff = 0
-                    continue
-                cause = child.process.cause_of_death
-                problem = child.error or f"The worker process died while starting ({cause})."
-            backoff = min(_LONGEST_BACKOFF_SECONDS, backoff * 2 or 0.5)
-            await self._after_failed_start(problem, backoff)
+                problem = child.start_up_problem
+            backoff = min(_LONGEST_BACKOFF_SECONDS, backoff * 2 or 0.5) if problem else 0
+            if problem:
+                await self._after_failed_start(problem, backoff)
 
     async def _after_failed_start(self, problem: str, backoff: float) -> None:
         if self._has_started:
@@ -189,6 +187,7 @@ class Supervisor:
                 log.warning("this is one queue's name; to serve several, repeat --queue", queue=queue)
 
     async def _renew_leases(self) -> None:
+        await asyncio.to_thread(load_driver)  # While the first child starts, and not out of its lease.
         await self._has_keeper.wait()
         assert self._keeper
         await self._keeper.run()
