@@ -23,7 +23,9 @@ const isShown = (value) => value !== null && value !== undefined && value !== fa
 
 /** Give `parent` these children, changing only what differs, so that focus and selection survive. */
 export function render(parent, ...children) {
+  const focused = document.activeElement;
   patchChildren(parent, h("div", children));
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true }); // Its row has moved.
 }
 
 // A node with a data-key is never reused for another key: a focused Retry must not come to mean another row.

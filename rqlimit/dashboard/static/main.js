@@ -80,7 +80,7 @@ function header(current) {
       "a",
       { href: href(name), "aria-current": name === current && "page" },
       label,
-      name === "failures" && failed > 0 && badge(compact(failed), "bad"),
+      name === "failures" && failed > 0 && [" ", badge(compact(failed), "bad")],
     );
   return [
     h(
