@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rqlimit._errors import RqlimitError, WouldDeadlock
 from rqlimit._flow import Flow, Wait
+from rqlimit._reader import THREAD_NAME
 from rqlimit.store.text import split_gate
 
 if TYPE_CHECKING:
@@ -83,6 +85,11 @@ def current() -> CurrentJob:
 def wait_for_jobs(futures: Sequence[Future[Any]], seconds: float | None = None) -> Flow[None]:
     """Wait for news of other jobs. A job that does so gives up its slots meanwhile, so that they can run."""
     if not any(future.done() for future in futures):
+        if threading.current_thread().name == THREAD_NAME:
+            raise WouldDeadlock(
+                "A future's callback runs on the thread that delivers all results, so it cannot wait for one. "
+                "Add another callback, or hand the work to a thread of your own."
+            )
         job = running.get()
         if job is None:
             yield Wait(futures, seconds)

@@ -10,9 +10,10 @@ import asyncio
 import concurrent.futures
 import contextlib
 import inspect
-from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, Protocol, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
 from rqlimit._errors import ConfigurationError
 from rqlimit.store.request import Operation
@@ -134,16 +135,34 @@ def resolve(future: Future[T], value: T) -> None:
 
 
 class Pages(Generic[T]):
-    """For `for` and `async for`: the items of each page that a flow gives, until one is empty."""
+    """An iterator, plain and async: the items of each page that a flow gives, until one is empty.
+
+    After a `break`, or a timeout around `anext`, it goes on from the next item.
+    """
 
     def __init__(self, next_page: Callable[[], Flow[Sequence[T]]]) -> None:
         self._next_page = next_page
+        self._items: deque[T] = deque()
+        self._has_ended = False
 
-    def __iter__(self) -> Iterator[T]:
-        while page := drive(self._next_page()):
-            yield from page
+    def __iter__(self) -> Self:
+        return self
 
-    async def __aiter__(self) -> AsyncIterator[T]:
-        while page := await adrive(self._next_page()):
-            for item in page:
-                yield item
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        if self._items or drive(self._refill()):
+            return self._items.popleft()
+        raise StopIteration
+
+    async def __anext__(self) -> T:
+        if self._items or await adrive(self._refill()):
+            return self._items.popleft()
+        raise StopAsyncIteration
+
+    def _refill(self) -> Flow[bool]:
+        if not self._has_ended:
+            self._items += yield from self._next_page()
+            self._has_ended = not self._items
+        return not self._has_ended

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ from rqlimit._current import wait_for_jobs
 from rqlimit._errors import RedisUnavailable
 from rqlimit._flow import Flow, Wait, send
 from rqlimit.store.results import START, Stream
+from rqlimit.store.text import quote
 
 if TYPE_CHECKING:
     from rqlimit._app import App
@@ -23,6 +25,10 @@ class Follower:
         self._app = app
         self._stream = stream
         self._count = 16
+
+    @classmethod
+    def of_group(cls, app: App, group_id: str) -> Follower:
+        return cls(app, Stream("results", quote(group_id)))
 
     def page(
         self,
@@ -40,7 +46,9 @@ class Follower:
             try:
                 if entries := (yield from self._read()):
                     return entries
-                if (yield from self._wait(has_ended, job_id, others)):
+                if any(other.done() for other in others) or (
+                    yield from self._wait(has_ended, job_id, others)
+                ):
                     return []
             except RedisUnavailable as error:
                 if not reader.can_wait_out(error):
@@ -48,7 +56,10 @@ class Follower:
                 yield Wait((), 0.1)
 
     def trim(self) -> Flow[None]:
-        yield from send(self._app.store, self._stream.trim(self._app.store, self.cursor))
+        """Free what has been read. If Redis is away, a later call does it."""
+        store = self._app.store
+        with contextlib.suppress(RedisUnavailable):
+            yield from send(store, self._stream.trim(store, self.cursor), patience=0)
 
     def _read(self) -> Flow[list[tuple[str, bytes, bytes]]]:
         store = self._app.store
@@ -75,6 +86,9 @@ class Follower:
                 awaited[job_id] = yield from reader.watch(job_id, "")
             reader.start()
             yield from wait_for_jobs([*awaited.values(), *others])
+            for news in awaited.values():
+                if news.done():
+                    news.result()  # Raises what has stopped the reader.
             return any(other.done() for other in others)
         finally:
             for topic, news in awaited.items():

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from rqlimit._call import Call, Membership, Template, refuse_unknown, submit_all
-from rqlimit._current import refuse_deadlock, running
-from rqlimit._durations import Duration, milliseconds
-from rqlimit._errors import ConfigurationError, GroupClosed, GroupFailed, RedisUnavailable, TaskFailed
-from rqlimit._flow import Callback, Flow, Pages, adrive, drive, send
+from rqlimit._collector import Collector
+from rqlimit._current import running
+from rqlimit._driver import Driver, kept, refuse_deadlock_with
+from rqlimit._durations import Duration
+from rqlimit._errors import ConfigurationError, GroupClosed, TaskFailed, WouldDeadlock
+from rqlimit._flow import Flow, Pages, adrive, drive, send
 from rqlimit._follower import Follower
 from rqlimit._job import Job, error_of, reason_text
-from rqlimit._limits import whole_number
 from rqlimit._progress import ProgressBar
-from rqlimit.store import controls
-from rqlimit.store.controls import GroupState, read_group
-from rqlimit.store.header import FAILED, SUCCEEDED
-from rqlimit.store.ids import new_id, random_text
+from rqlimit._repeater import repeater
+from rqlimit.store.controls import GroupState, change_group, read_group
+from rqlimit.store.header import FAILED
 from rqlimit.store.request import Operation
-from rqlimit.store.results import Stream
-from rqlimit.store.text import checked_name, quote
 
 if TYPE_CHECKING:
     from rqlimit._app import App
@@ -31,7 +28,7 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
-MOST_ERRORS = 100
+_REDRAW_SECONDS = 0.2
 
 
 class GroupOptions(TypedDict, total=False):
@@ -105,12 +102,27 @@ class Group:
     async def acancel(self, reason: str = "its group was cancelled") -> None:
         await self.app.store.arun(self._change("stop", reason_text(reason)))
 
+    def as_completed(self) -> Pages[Job[Any]]:
+        """For `for` or `async for`: each job as it ends, from the group's first.
+
+        For the group's driver it ends when no job is pending, and for anyone else when the group closes.
+        """
+        if parent := self._membership.parent:
+            raise WouldDeadlock(
+                f"Job {parent['job']} is in group {self.id}, so it would wait for itself. "
+                "Open a nested group for the jobs that it needs."
+            )
+        follower = Follower.of_group(self.app, self.id)
+        return Pages(lambda: self._next_completed(follower))
+
+    aas_completed = as_completed
+
     def errors(self) -> Pages[TaskFailed]:
         """For `for` or `async for`: every failure so far, however many."""
-        follower = self._follower()
+        follower = Follower.of_group(self.app, self.id)
 
         def next_page() -> Flow[Sequence[TaskFailed]]:
-            while entries := (yield from follower.page(lambda _: True)):
+            while entries := (yield from self._next_outcomes(follower, lambda _: True)):
                 errors = [error_of(job_id.decode(), data) for _, job_id, data in entries if data[0] == FAILED]
                 if errors:
                     return [error for error in errors if isinstance(error, TaskFailed)]
@@ -120,16 +132,23 @@ class Group:
 
     aerrors = errors
 
-    def _follower(self) -> Follower:
-        return Follower(self.app, Stream("results", quote(self.id)))
+    def _next_completed(self, follower: Follower) -> Flow[list[Job[Any]]]:
+        entries = yield from self._next_outcomes(follower, lambda state: state.closed)
+        return [self._ended_job(job_id, outcome) for _, job_id, outcome in entries]
 
-    def _change(self, action: str, argument: str | dict[str, Any] = "") -> Operation[GroupState | None]:
-        return controls.change_group(self.app.store, self.id, action, argument)
+    def _next_outcomes(
+        self, follower: Follower, has_ended: Callable[[GroupState], bool]
+    ) -> Flow[list[tuple[str, bytes, bytes]]]:
+        return follower.page(lambda text: has_ended(kept(read_group(text), self.id)))
+
+    def _ended_job(self, job_id: bytes, outcome: bytes) -> Job[Any]:
+        return Job(job_id.decode(), self.app, None, self.id, outcome)
+
+    def _change(self, action: str, argument: str = "") -> Operation[GroupState | None]:
+        return change_group(self.app.store, self.id, action, argument)
 
     def _counts(self) -> Operation[GroupCounts]:
-        state = yield from self._change("look")
-        if state is None:
-            raise GroupClosed(f"Group {self.id} is no longer kept. A longer ttl= keeps it.")
+        state = kept((yield from self._change("look")), self.id)
         return GroupCounts(
             state.total, state.pending, state.running, state.succeeded, state.failed, state.cancelled
         )
@@ -161,39 +180,36 @@ class Group:
 
 
 class GroupScope(Group):
-    """A group as its driver holds it, through `with` or `async with`."""
+    """Entering it, through `with` or `async with`, makes this process the group's driver.
 
-    def __init__(self, app: App, options: GroupOptions, *, lean: bool = False) -> None:
+    Until then it is only a handle, which can look at a named group without disturbing it.
+    """
+
+    def __init__(self, app: App, options: GroupOptions) -> None:
         refuse_unknown(options, GroupOptions.__annotations__, "group()")
-        name, size, ttl = options.get("id"), options.get("concurrency"), options.get("ttl")
         on_error = options.get("on_error", "collect")
         if on_error not in ("collect", "cancel"):
             raise ConfigurationError(f'on_error={on_error!r} must be "collect" or "cancel".')
-        self._is_named = name is not None
-        group_id = new_id() if name is None else checked_name(name, "A group's id")
-        super().__init__(app, Membership(group_id, driver=random_text(8) if self._is_named else None))
-        self._options = options
-        self._ttl_ms = milliseconds(("1d" if name else "1h") if ttl is None else ttl, "ttl", at_least=0.1)
-        settings = {
-            "size": size is not None and whole_number(size, "concurrency", 1),
-            "ttl": self._ttl_ms,
-            "cancel_on_error": on_error == "cancel",
-            "lean": lean,
-        }
-        self._settings = {setting: value for setting, value in settings.items() if value}
-        self._seen = self._follower()
-        self._noted = 0  # How many outcomes the hooks have had.
-        self._errors: list[Exception] = []
-        self._error_count = 0
+        self._driver = Driver(
+            app,
+            name=options.get("id"),
+            concurrency=options.get("concurrency"),
+            ttl=options.get("ttl"),
+            cancel_on_error=on_error == "cancel",
+        )
+        # Whether it has a cap is known only once it is opened. To assume so is safe.
+        super().__init__(app, Membership(self._driver.id, is_capped=True))
+        self._collector = Collector(options.get("on_resolved"), options.get("on_rejected"))
+        self._was_entered = False
+        self._wants_bar = bool(options.get("progress"))
         self._bar: ProgressBar | None = None
-        self._shown_at = 0.0
 
     def __enter__(self) -> Self:
-        drive(self._open())
+        drive(self._enter())
         return self
 
     async def __aenter__(self) -> Self:
-        await adrive(self._open())
+        await adrive(self._enter())
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
@@ -204,117 +220,82 @@ class GroupScope(Group):
     ) -> bool:
         return await adrive(self._leave(error))
 
-    def as_completed(self) -> Pages[Job[Any]]:
-        """For `for` or `async for`: each job as it ends, from the group's first, until none is pending."""
-        follower = self._follower()
-        return Pages(lambda: self._next_jobs(follower, lambda state: state.pending == 0))
-
-    aas_completed = as_completed
-
     def _template_for(self, call: Call[Any]) -> Template:
-        if call.gates:
-            refuse_deadlock(call.gates, f"its group's job of {call.template.definition.name}")
+        if self._was_entered:
+            refuse_deadlock_with(call)
+        elif not self._driver.is_named:
+            raise GroupClosed("This group is not open yet. Enter it first: `with rqlimit.group() as g:`.")
         return super()._template_for(call)
 
-    def _open(self) -> Flow[None]:
-        state = yield from send(self.app.store, self._change("open", self._settings))
-        self._membership = self._membership._replace(is_capped=bool(state and state.size))
-        self.app.reader.repeat(self, self._ttl_ms / 4000, lambda: self._change("touch"))
-        if self._options.get("progress"):
-            self._bar = ProgressBar(self.id if self._is_named else "jobs")
-            yield from self._show_progress()
+    def _next_completed(self, follower: Follower) -> Flow[list[Job[Any]]]:
+        if self._was_entered:
+            return self._collect(follower, lambda state: state.pending == 0)
+        return super()._next_completed(follower)
+
+    def _enter(self) -> Flow[None]:
+        if self._was_entered:
+            raise ConfigurationError(f"{self!r} has been entered before. Call group() again for each `with`.")
+        self._membership = yield from self._driver.open()
+        self._was_entered = True
+        self._templates.clear()
+        if self._wants_bar:
+            self._bar = ProgressBar(self.id if self._driver.is_named else "jobs")
+            repeater.add(self._redraw, _REDRAW_SECONDS)
 
     def _leave(self, error: BaseException | None) -> Flow[bool]:
+        if not self._driver.has_opened:
+            return False
         try:
-            if isinstance(error, GroupClosed):
-                state = yield from send(self.app.store, self._change("look"))
-                # Its own cancellation cut the body short. What caused that is the error worth raising.
-                error = None if state and state.stopped else error
-            if error:
-                yield from self._abandon()
+            if isinstance(error, GroupClosed) and (yield from self._driver.was_stopped_by_failure()):
+                error = None  # The failure that cut the body short is the error worth raising.
+            is_ending = error is None or (yield from self._abandon())
             if not isinstance(error, Exception | None):
-                return False
-            if not (error and self._is_named):
+                return False  # Ctrl-C and cancellation do not wait.
+            if is_ending:
                 yield from self._await_close()
         finally:
-            self._release()
-        self._raise_errors(error)
+            self._driver.release()
+            repeater.remove(self._redraw)
+            if self._bar:
+                self._bar.close()
+        self._collector.raise_errors(self.id, error)
         return True
 
     def _await_close(self) -> Flow[None]:
+        follower = Follower.of_group(self.app, self.id)
+        follower.cursor = self._collector.cursor
         try:
-            # A group that is never sealed never closes, so this waits out an outage.
-            yield from send(self.app.store, self._change("seal"), float("inf"))
-            while (yield from self._next_jobs(self._seen, lambda state: state.closed)):
+            yield from self._driver.seal()
+            while (yield from self._collect(follower, lambda state: state.closed)):
                 pass
-            self._shown_at = 0
-            yield from self._show_progress()
         except GeneratorExit:
             raise
         except BaseException:
             yield from self._abandon()
             raise
-
-    def _abandon(self) -> Flow[None]:
-        if not self._is_named:
-            try:
-                yield from send(self.app.store, self._change("stop", "its group's driver stopped"))
-                yield from send(self.app.store, self._change("seal"))
-            except RedisUnavailable:
-                pass  # The error on its way out matters more, and the group expires by itself.
-
-    def _release(self) -> None:
-        self.app.reader.stop_repeating(self)
         if self._bar:
-            self._bar.close()
-            self._bar = None
+            self._draw((yield from send(self.app.store, self._counts())))
 
-    def _raise_errors(self, body_error: Exception | None) -> None:
-        errors = [body_error, *self._errors] if body_error else self._errors
-        if errors:
-            total = self._error_count + bool(body_error)
-            shown = f" (the first {len(errors)}; errors() gives every failure)" if total > len(errors) else ""
-            failure = GroupFailed(f"{total} error{'s' * (total > 1)} in group {self.id}{shown}", errors)
-            failure.total = total
-            raise failure from None
+    def _abandon(self) -> Flow[bool]:
+        """Returns whether the group was cancelled. A named one is left for its next driver."""
+        return not self._driver.is_named and (yield from self._driver.abandon("its group's driver stopped"))
 
-    def _next_jobs(self, follower: Follower, has_ended: Callable[[GroupState], bool]) -> Flow[list[Job[Any]]]:
-        entries = yield from follower.page(lambda text: not (state := read_group(text)) or has_ended(state))
-        jobs: list[Job[Any]] = []
-        for cursor, job_id, data in entries:
-            job: Job[Any] = Job(job_id.decode(), self.app, None, self.id, data)
-            jobs.append(job)
-            if (number := int(cursor[2:])) > self._noted:
-                self._noted = number
-                if data[0] != SUCCEEDED or self._options.get("on_resolved"):
-                    yield from self._note(job, data)
-        if follower is not self._seen and entries and int(follower.cursor[2:]) == self._noted:
-            self._seen.cursor = follower.cursor
-        yield from self._show_progress()
+    def _collect(self, follower: Follower, has_ended: Callable[[GroupState], bool]) -> Flow[list[Job[Any]]]:
+        start, jobs = follower.cursor, []
+        try:
+            for cursor, job_id, outcome in (yield from self._next_outcomes(follower, has_ended)):
+                jobs.append(self._ended_job(job_id, outcome))
+                yield from self._collector.note(cursor, jobs[-1], outcome)
+        except BaseException:
+            follower.cursor = start  # A hook was interrupted, and the rest of its page must not be skipped.
+            raise
         return jobs
 
-    def _note(self, job: Job[Any], data: bytes) -> Flow[None]:
-        """Give an outcome to its hook, and collect what is to be raised."""
-        on_resolved, on_rejected = self._options.get("on_resolved"), self._options.get("on_rejected")
-        try:
-            if data[0] == SUCCEEDED and on_resolved:
-                yield Callback(on_resolved, job)
-            elif data[0] == FAILED and on_rejected:
-                yield Callback(on_rejected, error_of(job.id, data))
-            elif data[0] == FAILED:
-                self._collect(error_of(job.id, data))
-        except Exception as error:
-            self._collect(error)
+    def _redraw(self) -> None:
+        self._draw(self.app.store.run(self._counts(), patience=0))
 
-    def _collect(self, error: Exception) -> None:
-        self._error_count += 1
-        if len(self._errors) < MOST_ERRORS:
-            self._errors.append(error)
-
-    def _show_progress(self) -> Flow[None]:
-        if self._bar and time.monotonic() > self._shown_at + 0.05:
-            self._shown_at = time.monotonic()
-            counts = yield from send(self.app.store, self._counts(), float("inf"))
+    def _draw(self, counts: GroupCounts) -> None:
+        if self._bar:
             self._bar.show(counts.total - counts.pending, counts.total, counts.failed)
 
 

@@ -2,31 +2,24 @@
 
 from __future__ import annotations
 
-import asyncio
-import time
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Generator, Iterable, Sequence, Sized
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Sequence, Sized
 from typing import Any, Generic, TypedDict, TypeVar
 
 from rqlimit._call import Call, Template, refuse_unknown, submit_all
-from rqlimit._errors import (
-    ConfigurationError,
-    EnqueueUncertain,
-    GroupClosed,
-    JobCancelled,
-    RedisUnavailable,
-    TaskFailed,
-)
-from rqlimit._flow import Flow, adrive, drive, resolve, send
-from rqlimit._group import GroupScope
+from rqlimit._driver import Driver, kept, refuse_deadlock_with
+from rqlimit._errors import ConfigurationError, EnqueueUncertain, GroupClosed, JobCancelled, TaskFailed
+from rqlimit._flow import Flow, adrive, drive
+from rqlimit._follower import Follower
 from rqlimit._job import Job
 from rqlimit._limits import whole_number
 from rqlimit._progress import ProgressBar
+from rqlimit._sources import AsyncSource, PlainSource, Source
+from rqlimit.store.controls import read_group
 from rqlimit.store.header import SUCCEEDED
 
 R = TypeVar("R")
-_PULL_SECONDS = 0.005  # Items from a slow source are enqueued as they come, not when a window of them has.
+_TRIM_BYTES = 2**17
 
 
 class MapOptions(TypedDict, total=False):
@@ -38,76 +31,41 @@ class MapOptions(TypedDict, total=False):
     """How many items may be ahead of the caller: by default 256, or 4 times the concurrency if more."""
 
 
-class _Source:
-    """Rows of arguments, from plain iterables. An error ends it, and is raised after the earlier results."""
+class _Window:
+    """The jobs that have been enqueued, and whose outcomes the caller has not had."""
 
-    def __init__(self, iterables: Sequence[Any]) -> None:
-        self.has_ended = False
-        self.error: Exception | None = None
-        self.arrivals: list[Future[None]] = []
-        """What to wait for, when more rows are on their way."""
-        self._rows = self._zip(iterables)
+    def __init__(self, size: int, *, ordered: bool) -> None:
+        self.size = size
+        self.count = 0
+        self._order: deque[str] | None = deque() if ordered else None
+        self._outcomes: dict[str, bytes] = {}
 
-    def _zip(self, iterables: Sequence[Any]) -> Any:
-        return zip(*iterables, strict=False)
+    @property
+    def room(self) -> int:
+        return self.size - self.count
 
-    def take(self, most: int) -> list[tuple[Any, ...]]:
-        rows, until = [], time.monotonic() + _PULL_SECONDS
-        try:
-            for row in self._rows:
-                rows.append(row)
-                if len(rows) >= most or time.monotonic() > until:
-                    return rows
-        except Exception as error:
-            self.error = error
-        self.has_ended = True
-        return rows
+    @property
+    def pending(self) -> int:
+        return self.count - len(self._outcomes)
 
-    async def aclose(self) -> None:
-        pass
+    def add(self, jobs: Sequence[Job[Any]]) -> None:
+        self.count += len(jobs)
+        if self._order is not None:
+            self._order += [job.id for job in jobs]
 
+    def finish(self, job_id: str, outcome: bytes) -> None:
+        self._outcomes[job_id] = outcome
 
-class _AsyncSource(_Source):
-    """Read by a task of its own, so that results keep coming while the source has nothing to give."""
-
-    def _zip(self, iterables: Sequence[Any]) -> Any:
-        self._ready: list[tuple[Any, ...]] = []
-        self._feeder: asyncio.Task[None] | None = None
-        self._is_exhausted = False
-        return [aiter(each) if isinstance(each, AsyncIterable) else _as_async(each) for each in iterables]
-
-    def take(self, most: int) -> list[tuple[Any, ...]]:
-        rows, self._ready = self._ready, []
-        self.has_ended = self._is_exhausted
-        self.arrivals = [] if self.has_ended or len(rows) >= most else [Future()]
-        if self.arrivals and (not self._feeder or self._feeder.done()):
-            self._feeder = asyncio.create_task(self._feed(most - len(rows)))
-        return rows
-
-    async def _feed(self, count: int) -> None:
-        try:
-            for _ in range(count):
-                row = tuple([await anext(each) for each in self._rows])
-                self._ready.append(row)
-                self._announce()
-        except Exception as error:
-            self.error = None if isinstance(error, StopAsyncIteration) else error
-            self._is_exhausted = True
-            self._announce()
-
-    def _announce(self) -> None:
-        for arrival in self.arrivals:
-            resolve(arrival, None)
-
-    async def aclose(self) -> None:
-        if self._feeder:
-            self._feeder.cancel()
-            await asyncio.wait([self._feeder])
-
-
-async def _as_async(items: Iterable[Any]) -> AsyncIterator[Any]:
-    for item in items:
-        yield item
+    def take(self) -> list[tuple[str, bytes]]:
+        """The outcomes whose turn has come."""
+        order, outcomes, page = self._order, self._outcomes, []
+        if order is None:
+            page, self._outcomes = list(outcomes.items()), {}
+        while order and order[0] in outcomes:
+            job_id = order.popleft()
+            page.append((job_id, outcomes.pop(job_id)))
+        self.count -= len(page)
+        return page
 
 
 class Mapper(Generic[R]):
@@ -123,109 +81,108 @@ class Mapper(Generic[R]):
         self._template = template
         self._iterables = iterables
         self._options = options
-        self._scope = GroupScope(template.definition.app, {"concurrency": concurrency}, lean=True)
-        self._window = whole_number(options.get("window", max(256, 4 * (concurrency or 0))), "window", 1)
-        self._follower = self._scope._follower()
-        self._awaited: deque[str] = deque()  # In an unordered map, only its length counts.
-        self._finished: dict[str, bytes] = {}
+        self._driver = Driver(template.definition.app, concurrency=concurrency, lean=True)
+        size = whole_number(options.get("window", max(256, 4 * (concurrency or 0))), "window", 1)
+        self._window = _Window(size, ordered=options.get("ordered", True))
+        self._follower = Follower.of_group(template.definition.app, self._driver.id)
         self._bar: ProgressBar | None = None
         self._done = self._failed = self._untrimmed = 0
+        self._is_complete = False
 
     def results(self) -> Generator[R, None, None]:
-        source = _Source(self._iterables)
-        drive(self._open())
+        return self._results(PlainSource(self._iterables))
+
+    def aresults(self) -> AsyncGenerator[R, None]:
+        is_async = any(isinstance(each, AsyncIterable) for each in self._iterables)
+        return self._aresults((AsyncSource if is_async else PlainSource)(self._iterables))
+
+    def _results(self, source: Source) -> Generator[R, None, None]:
         try:
+            drive(self._open())
             while page := drive(self._next_page(source)):
                 for job_id, data in page:
                     yield self._value(job_id, data)
         finally:
             drive(self._close())
 
-    async def aresults(self) -> AsyncGenerator[R, None]:
-        is_async = any(isinstance(each, AsyncIterable) for each in self._iterables)
-        source = (_AsyncSource if is_async else _Source)(self._iterables)
-        await adrive(self._open())
+    async def _aresults(self, source: Source) -> AsyncGenerator[R, None]:
         try:
+            await adrive(self._open())
             while page := await adrive(self._next_page(source)):
                 for job_id, data in page:
                     yield self._value(job_id, data)
         finally:
-            await source.aclose()
-            await adrive(self._close())
+            try:
+                await adrive(self._close())
+            finally:
+                await source.aclose()
 
     def _open(self) -> Flow[None]:
-        yield from self._scope._open()
+        template = self._template
+        self._template = Template(template.definition, template.options, (yield from self._driver.open()))
         if self._options.get("progress"):
-            self._bar = ProgressBar(self._template.definition.name)
+            self._bar = ProgressBar(template.definition.name)
             self._show_progress()
 
     def _close(self) -> Flow[None]:
-        scope = self._scope
-        scope._release()
+        if not self._driver.has_opened:
+            return
+        self._driver.release()
         if self._bar:
             self._bar.close()
-        try:
-            if len(self._awaited) > len(self._finished):
-                yield from send(scope.app.store, scope._change("stop", "its map was closed"))
-            yield from send(scope.app.store, scope._change("discard"))
-        except RedisUnavailable:
-            pass  # The group expires by itself.
+        # The window may be empty and the group not, if an enqueue was interrupted.
+        if self._is_complete or (yield from self._driver.abandon("its map was closed")):
+            yield from self._driver.discard()
 
-    def _next_page(self, source: _Source) -> Flow[list[tuple[str, bytes]]]:
+    def _next_page(self, source: Source) -> Flow[list[tuple[str, bytes]]]:
         """The outcomes that are next for the caller. There are none once all have been given."""
+        window = self._window
         while True:
-            room = self._window - len(self._awaited)
-            has_more = False
-            if room and not source.has_ended:
-                rows = source.take(room)
-                has_more = len(rows) < room and not source.has_ended and not source.arrivals
-                yield from self._submit(rows, source)
-            if source.has_ended and not self._awaited:
+            if window.room and not source.has_ended:
+                yield from self._submit(source)
+            if source.has_ended and not window.count:
                 if source.error:
                     raise source.error
+                self._is_complete = True
                 return []
-            yield from self._collect(source, wait=not has_more)
-            if page := self._deliverable():
+            yield from self._collect(source)
+            if page := window.take():
                 return page
 
-    def _submit(self, rows: list[tuple[Any, ...]], source: _Source) -> Flow[None]:
-        calls: Iterable[Call[Any]] = (Call(self._template, row, {}) for row in rows)
+    def _submit(self, source: Source) -> Flow[None]:
+        calls = (self._call(row) for row in source.take(self._window.room))
         try:
-            jobs = yield from submit_all(calls, self._scope._template_for)
+            self._window.add((yield from submit_all(calls)))
+        except EnqueueUncertain:
+            raise
         except Exception as error:
-            jobs, source.error, source.has_ended = getattr(error, "enqueued", []), error, True
-            if isinstance(error, EnqueueUncertain):
-                self._awaited.extend(error.job_ids)  # So that closing cancels them.
-                raise
-        self._awaited.extend([job.id for job in jobs])
+            self._window.add(getattr(error, "enqueued", []))
+            source.end(error)
 
-    def _collect(self, source: _Source, *, wait: bool) -> Flow[None]:
-        def has_ended(state: bytes) -> bool:
-            if not state:
-                raise GroupClosed(f"The group of this map, {self._scope.id}, is gone from Redis.")
-            return not wait
+    def _call(self, row: tuple[Any, ...]) -> Call[R]:
+        call: Call[R] = Call(self._template, row, {})
+        refuse_deadlock_with(call)
+        return call
 
-        arrivals = source.arrivals if len(self._awaited) < self._window and not source.has_ended else ()
+    def _collect(self, source: Source) -> Flow[None]:
+        """Read outcomes. If there are none, wait for one, or for a row that there is room for."""
+        window, group_id = self._window, self._driver.id
+        arrivals = [source.arrival] if window.room and not source.has_ended else []
+
+        def has_ended(text: bytes) -> bool:
+            if kept(read_group(text), group_id).pending < window.pending:
+                raise GroupClosed(f"Redis has lost some jobs of this map, whose group is {group_id}.")
+            return False
+
         for _, job_id, data in (yield from self._follower.page(has_ended, others=arrivals)):
-            self._finished[job_id.decode()] = data
+            window.finish(job_id.decode(), data)
             self._done += 1
             self._failed += data[0] != SUCCEEDED
             self._untrimmed += len(data) + 100
-        if self._untrimmed > 2**17:
+        if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
             yield from self._follower.trim()
         self._show_progress()
-
-    def _deliverable(self) -> list[tuple[str, bytes]]:
-        awaited, finished, page = self._awaited, self._finished, []
-        if self._options.get("ordered", True):
-            while awaited and awaited[0] in finished:
-                page.append((awaited[0], finished.pop(awaited.popleft())))
-        else:
-            page, self._finished = list(finished.items()), {}
-            for _ in page:
-                awaited.pop()
-        return page
 
     def _value(self, job_id: str, data: bytes) -> Any:
         definition = self._template.definition

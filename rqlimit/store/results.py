@@ -15,6 +15,11 @@ STREAM_MARK = "\2"
 START = "0-0"
 
 
+def ordinal(cursor: str) -> int:
+    """How many of a group's outcomes there are up to this cursor."""
+    return int(cursor.partition("-")[2])
+
+
 def watch(store: Store, reader: str, jobs: Sequence[tuple[str, str]]) -> Operation[list[bytes | int]]:
     """For each (id, group): its outcome, MISSING, or PENDING once the reader is subscribed to it."""
     replies: list[bytes | int] = []
