@@ -22,6 +22,7 @@ _DEFAULT = {
     "group": "groups:group",
     "lateness": "schedule:lateness",
     "due-at-once": "schedule:due_at_once",
+    "insight": "insight:insight",
 }
 _WIDE = {
     f"wide-{part}": f"wide:{part}"

@@ -30,6 +30,8 @@ COMMANDS = (
     "why {job}",
     "job show {job}",
     "job list",
+    "job list --limit wide-slots --key key-7",
+    "job failures",
     "job priority {job} 5",
     "job cancel {job}",
     "job retry {failed}",
@@ -42,7 +44,7 @@ COMMANDS = (
     "queue pause default",
     "queue resume default",
     "enqueue benchmarks.adapters.rqlimit.noop value=1",
-    "queue purge default",
+    "queue purge default --yes",
 )
 
 slots = Concurrency("wide-slots", 10)
@@ -223,7 +225,7 @@ def cancelled(trial: Trial, meter: Meter, count: int) -> None:
 def purged(trial: Trial, meter: Meter, jobs: int) -> None:
     fill(map(noop.prepare, range(jobs)))
     with meter.running(trial, jobs):
-        _rqlimit("queue purge default")
+        _rqlimit("queue purge default --yes")
 
 
 def commands(trial: Trial, jobs: int) -> Iterator[tuple[str, Callable[[], None]]]:

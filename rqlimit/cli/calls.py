@@ -46,7 +46,7 @@ def from_pairs(task: Task[..., Any], pairs: Sequence[str]) -> Call[Any]:
         if not has_value or name in values:
             raise InvalidArguments(f"{pair!r} must be NAME=VALUE, with each name given once.")
         values[name] = value
-    return task.prepare(**task.template.definition.signature.from_text(values))
+    return task.prepare(**task.app.definitions[task.name].signature.from_text(values))
 
 
 def from_lines(task: Task[..., Any], source: BinaryIO) -> NumberedCalls:
@@ -77,7 +77,7 @@ def _from_line(task: Task[..., Any], line: str) -> Call[Any]:
     if not isinstance(value, dict | list):
         raise InvalidArguments('It must be an object or an array of arguments, such as {"a": 1} or [1].')
     given = ((), value) if isinstance(value, dict) else (value, {})
-    args, kwargs = task.template.definition.signature.from_json(*given)
+    args, kwargs = task.app.definitions[task.name].signature.from_json(*given)
     return task.prepare(*args, **kwargs)
 
 

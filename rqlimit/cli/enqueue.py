@@ -51,5 +51,7 @@ def enqueue(
         raise click.UsageError("--from cannot go with NAME=VALUE or --job-id.")
     task = calls.find_task(name, modules, url, namespace)
     task = task.using(**{option: value for option, value in options.items() if value is not None})
-    numbered = calls.from_lines(task, source) if source else {None: calls.from_pairs(task, pairs)}
+    numbered: calls.NumberedCalls = (
+        calls.from_lines(task, source) if source else {None: calls.from_pairs(task, pairs)}
+    )
     feeding.feed(numbered, wait=wait, as_json=as_json)
