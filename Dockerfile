@@ -4,7 +4,7 @@ ENV PYTHONUNBUFFERED=1
 
 COPY pyproject.toml README.md /src/
 COPY rqlimit /src/rqlimit
-RUN pip install --no-cache-dir /src && useradd --uid 10001 --create-home rqlimit
+RUN pip install --no-cache-dir "/src[dashboard,metrics]" && useradd --uid 10001 --create-home rqlimit
 
 WORKDIR /app
 COPY workers workers

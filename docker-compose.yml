@@ -1,3 +1,4 @@
+# export RQLIMIT_DASHBOARD_TOKEN=$(openssl rand -hex 16)
 # docker compose up --build --scale worker=4
 services:
   redis:
@@ -29,8 +30,12 @@ services:
 
   dashboard:
     <<: *rqlimit
-    command: [rqlimit, dashboard, --host, 0.0.0.0, --port, "8080"]
-    ports: ["127.0.0.1:8080:8080"]
+    command: [rqlimit, dashboard, --host, 0.0.0.0]
+    environment:
+      RQLIMIT_URL: redis://redis:6379/0
+      RQLIMIT_DASHBOARD_TOKEN: # From the shell. Without one, the dashboard says so and exits.
+    restart: on-failure:1
+    ports: ["127.0.0.1:8765:8765"]
 
 volumes:
   redis-data:

@@ -39,5 +39,5 @@ def test_the_backend_keeps_the_contract_in_a_real_project(project, redis_url, na
         WorkerProcess([*modules, "-q", "default", "-q", "mail"], project.folder, environment)
     )
     project.workers[0].ready()
-    assert "Ran 11 tests" in manage("test", "shop")
+    assert "Ran 12 tests" in manage("test", "shop")
     assert project.workers[0].logs("job hook failed") == []

@@ -132,6 +132,21 @@ def test_a_job_may_wait_for_a_delayed_child(sandbox, app, echo):
     assert parent.result() == 7
 
 
+def test_updates_groups_within_jobs_and_debouncing(sandbox, app, echo):
+    @app.task
+    async def fan_out():
+        async with rqlimit.group(concurrency=2) as group:
+            for number in range(3):
+                await group.aenqueue(echo, number)
+                yield number
+
+    assert list(fan_out.enqueue().updates()) == [0, 1, 2]
+    for number in range(3):
+        job = echo.using(coalesce=rqlimit.Debounce("1m")).enqueue(number)
+        assert sandbox.advance("50s") == 0
+    assert (sandbox.advance("10s"), job.result()) == (1, 2)
+
+
 def test_a_wait_that_cannot_end_is_an_error(sandbox, app, echo):
     app.queue("shut").pause()
     app.task(lambda: echo.using(queue="shut").enqueue(7).result(), name="parent").enqueue()

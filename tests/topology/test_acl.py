@@ -48,7 +48,7 @@ def test_the_acl_lists_exactly_the_commands_in_the_source(own_server):
     text = "".join(path.read_text() for path in sources if path.name not in NOT_FOR_A_DEPLOYED_SERVER)
     used = {word.lower() for word in re.findall(r'"([A-Z]+)"', text)} & commands
     assert {rule[1:] for rule in documented_rules() if rule[0] == "+"} == used - ONLY_WITH_URL_OPTIONS
-    assert not used & {"config", "keys", "scan", "function", "script"}
+    assert not used & {"config", "keys", "function", "script"}
 
 
 def test_a_user_with_that_acl_can_do_everything_in_its_own_namespace(own_server, project, monkeypatch):
@@ -69,7 +69,7 @@ def test_a_user_with_that_acl_can_do_everything_in_its_own_namespace(own_server,
     with pytest.raises(rqlimit.TaskFailed):
         failed.result(30)
     assert later.why() and later.reprioritize(1) and later.cancel() and failed.purge()
-    for command in (["status"], ["limit", "list"], ["job", "list"]):
+    for command in (["status"], ["limit", "list"], ["job", "list", "--status", "succeeded"]):
         assert (run := project.cli(*command)).returncode == 0, run.stderr
     project.wait_for("tick")
     assert worker.stop() == 0

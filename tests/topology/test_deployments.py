@@ -80,7 +80,7 @@ def test_a_slot_migrates_under_load_and_no_script_is_half_applied(project, names
 def test_with_wait_aof_acknowledged_jobs_survive_a_crash(own_server, project, load_on):
     server = own_server("--appendonly", "yes", "--appendfsync", "always")
     url = f"{server.url}?wait_aof=true"
-    if not server.client().execute_command("COMMAND", "LIST", "FILTERBY", "PATTERN", "waitaof"):
+    if b"waitaof" not in server.client().command_list():
         with pytest.raises(rqlimit.RedisRefused, match=r"needs Redis 7\.2"):
             rqlimit.App(url).task(print, name="never").enqueue()
         assert server.client().dbsize() == 0

@@ -13,6 +13,7 @@ from django.utils import timezone
 
 import rqlimit
 from rqlimit.contrib.django import options, records
+from rqlimit.testing import Sandbox
 from shop import tasks
 from shop.documented import send_invoice
 from shop.models import Note
@@ -131,6 +132,14 @@ class Contract(TestCase):
 
     def test_a_process_of_its_own(self):
         assert refreshed_until(tasks.whose_process.enqueue()).return_value > 1
+
+    def test_in_a_sandbox(self):
+        with Sandbox() as sandbox:
+            result = tasks.flaky.enqueue(1)
+            assert sandbox.advance("1s") == 2
+            result.refresh()
+        assert result.return_value[0] == 2
+        self.assertRaises(TaskResultDoesNotExist, result.refresh)
 
     def test_the_documented_task(self):
         assert refreshed_until(send_invoice.enqueue("ada", total=3)).return_value == "ada owes 3"
