@@ -55,12 +55,11 @@ def test_random_histories_keep_every_promise(redis_url):
     explore(redis_url, max_examples=int(examples or 60), derandomize=not examples)
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_a_broken_script_is_caught(redis_url, name):
     right, wrong = MUTATIONS[name]
-    assert scripts.source("exchange").count(right) == 1 or any(
-        scripts.source(script).count(right) == 1 for script in ("enqueue", "dismiss")
-    )
+    assert any(scripts.source(script).count(right) == 1 for script in ("exchange", "enqueue", "dismiss"))
     with pytest.raises((Broken, FlakyFailure)) as caught:
         explore(
             redis_url,

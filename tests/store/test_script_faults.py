@@ -6,8 +6,8 @@ from rqlimit._errors import FormatTooNew, RedisRefused
 from rqlimit.store import exchanges, local_server, results, submissions
 from rqlimit.store.controls import Declaration
 from rqlimit.store.exchanges import report
-from rqlimit.store.header import Header
-from rqlimit.store.submissions import Placing
+from rqlimit.store.header import Batching, Header
+from rqlimit.store.submissions import Merge, Placing
 from tests.support.rig import DAY_MS, ERROR, Rig, rate
 
 SPOILED = ["\x00rubbish", '{"task": "task", "group": 5}\n', '{"task": "task", "batch": {}}\n', None]
@@ -175,3 +175,31 @@ def test_the_scripts_run_on_fakeredis(monkeypatch):
             rig.exchange(worker="next", succeeded=[job])
         assert rig.group("g", "seal").succeeded == 2
         assert rig.leftovers() == set()
+
+
+def test_a_retried_batch_gives_its_ordered_key_back(rig):
+    rig.declare(order=Declaration(1, ordered=True))
+    [job] = rig.enqueue(gates={"order": 1}, batch=Batching(2, 0))
+    assert rig.claim() == rig.claim(reports=[report("release", job)]) == [job]
+    rig.exchange(succeeded=[job])
+    assert rig.leftovers() == set()
+
+
+@pytest.mark.parametrize("was_granted", [0, 1])
+def test_the_end_of_a_lease_spares_a_permit_that_was_asked_for_again(rig, was_granted):
+    rig.declare(slots=Declaration(1))
+    for worker, want in (("old", was_granted), ("new", 0)):
+        header = Header("acquire", f"~{worker}", gates={"slots": 1}, permit=True, result_ttl=0)
+        rig.claim(want, worker=worker, queues=[f"~{worker}"], reports=[report("ask", "p", header.encode())])
+    rig.run(exchanges.dismiss, "old")
+    assert rig.claim(worker="new", queues=["~new"]) == ["p"]
+    assert rig.leftovers() == set()
+
+
+def test_calls_of_different_groups_are_not_merged(rig):
+    for group in "ab":
+        rig.group(group, "open", {"ttl": 1000})
+        rig.enqueue(placing=Placing(merge=Merge("debounce", "key", 10)), group=group, gates={f"~{group}": 1})
+    rig.advance(11)
+    rig.exchange(succeeded=rig.claim())
+    assert [rig.group(group).succeeded for group in "ab"] == [1, 1]
