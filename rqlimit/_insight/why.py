@@ -24,7 +24,7 @@ from rqlimit.store.text import split_gate, unquote
 
 _HOLDERS_SHOWN, _MOST_SEARCHED = 5, 20_000
 _NEEDS_A_PERSON = ("no-worker", "unknown-task", "queue-paused", "no-size", "limit-paused", "too-costly")
-_HAS_NO_KNOWN_END = (*_NEEDS_A_PERSON, "group-close")
+_HAS_NO_KNOWN_END = (*_NEEDS_A_PERSON, "group-close", "limit-full", "queue-full")
 
 
 def explain(store: Store, job_id: str, group: str = "") -> Operation[Why]:
@@ -47,7 +47,7 @@ def explain(store: Store, job_id: str, group: str = "") -> Operation[Why]:
     else:
         due = None if standing.run_at_micros is None else standing.run_at_micros / 1000 + clock.offset
         yield from inquiry.of_wait(status, due)
-    reasons = sorted(inquiry.reasons, key=lambda reason: reason.kind not in _NEEDS_A_PERSON)
+    reasons = sorted(inquiry.reasons, key=_precedence)
     is_stuck = any(reason.kind in _HAS_NO_KNOWN_END and not reason.until for reason in reasons)
     start = max(filter(None, (reason.until for reason in reasons)), default=None)
     remedy = next(filter(None, (reason.command for reason in reasons)), None)
@@ -55,6 +55,12 @@ def explain(store: Store, job_id: str, group: str = "") -> Operation[Why]:
     return Why(
         job_id, status, inquiry.task, inquiry.queue, reasons, ahead, None if is_stuck else start, remedy
     )
+
+
+def _precedence(reason: Reason) -> tuple[bool, bool, float]:
+    """What holds the job up longest comes first, since its command is the one to suggest."""
+    ends = reason.until.timestamp() if reason.until else 0
+    return reason.kind not in _NEEDS_A_PERSON, reason.kind not in _HAS_NO_KNOWN_END, -ends
 
 
 def _ending(store: Store, job_id: str, outcome: Outcome, clock: Clock) -> Reason:
@@ -152,7 +158,7 @@ class _Inquiry:
             )
             self.reasons.insert(0, Reason("unknown-task", message, start_one))
         elif is_due and state.size and state.slots >= state.size:
-            message = f"Queue {name!r} is full: {state.slots:,} of its {counted(state.size, 'slot')} taken."
+            message = f"Queue {name!r} is full: {state.slots:,} of {state.size:,} slots taken."
             holders = yield from self._holders(
                 lambda header: header.queue == self.header.queue and not header.away
             )
@@ -207,7 +213,7 @@ class _Inquiry:
             return [Reason("limit-reserved", message)] if is_reserved else []
         is_ordered = bool(state.declared and state.declared.ordered)
         holders = yield from self._holders(lambda header: gate in header.gates, between_runs=is_ordered)
-        message = f"{subject} is full: {amount(state.used)} of its {counted(size, 'slot')} taken"
+        message = f"{subject} is full: {amount(state.used)} of {size:,} slots taken"
         message += f", {counted(state.queued, 'job')} waiting."
         if is_ordered:  # More room would break the order.
             remedy = self.command("why", holders[0].id) if holders else None

@@ -71,7 +71,7 @@ def confirm(app: App, action: str, *, yes: bool) -> None:
         return
     if not sys.stdin.isatty():
         raise click.ClickException(f"This would {action}. Nothing was done. Add --yes to go ahead.")
-    click.confirm(f"This will {action}. Go ahead?", abort=True, err=True)
+    click.confirm(f"This will {action}.\nGo ahead?", abort=True, err=True)
 
 
 def printable(text: str) -> str:

@@ -37,6 +37,11 @@ async def hold(key: str):
 @task(limits=[Rate("calls", 1, per="1h")])
 async def call():
     pass
+
+@task(limits=[Rate("a-rate", 1, per="1h"), Concurrency("z-slots", 1)])
+async def both():
+    record("held")
+    await await_for("go")
 """
 
 
@@ -106,6 +111,14 @@ def test_why_estimates_a_start_under_a_rate_and_tells_of_pauses(project, tasks):
     cli("limit", "reset", "calls")
     assert report("limit", "list", "calls")[0]["size"] == 1
     assert "Did you mean 'calls'" in cli("limit", "pause", "cals")
+
+
+def test_why_gives_no_estimate_while_a_slot_is_taken(project, tasks):
+    _, second = tasks.both.enqueue(), tasks.both.enqueue()
+    project.worker()
+    project.wait_for("held")
+    assert (kinds(second), second.why().estimated_start) == (["limit-full", "rate"], None)
+    assert second.why().command.startswith("rqlimit limit set z-slots 2")
 
 
 def test_failures_are_counted_grouped_shown_retried_and_purged(project, tasks):
