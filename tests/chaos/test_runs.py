@@ -23,15 +23,18 @@ def test_the_promises_hold_under_every_kind_of_fault(tmp_path):
     assert any(run.how == "killed" for run in history.runs)
 
 
-def test_a_build_without_fencing_is_caught(tmp_path):
-    history = run_trial(
-        tmp_path, seed=1, jobs=400, fault_count=2, broken="fencing", kinds=["partition"], patience=3
+@pytest.mark.parametrize(
+    ("broken", "kind", "objections"),
+    [
+        ("fencing", "partition", {"one_outcome_each", "outcomes_are_of_the_last_run"}),
+        ("replay", "withhold_producer_reply", {"one_outcome_each"}),
+    ],
+    ids=["fencing", "replay"],
+)
+def test_a_broken_build_is_caught(tmp_path, broken, kind, objections):
+    """So few faults can all miss, as when they cut off idle workers. Another seed then aims them anew."""
+    trials = (
+        run_trial(tmp_path / str(seed), seed, 600, 3, broken=broken, kinds=[kind], patience=4)
+        for seed in range(1, 5)
     )
-    assert checker.check(history).keys() & {"one_outcome_each", "outcomes_are_of_the_last_run"}
-
-
-def test_a_build_without_replay_is_caught(tmp_path):
-    kinds = ["withhold_producer_reply"]
-    history = run_trial(tmp_path, seed=1, jobs=400, fault_count=2, broken="replay", kinds=kinds, patience=5)
-    assert any(len(outcomes) > 1 for outcomes in history.outcomes.values())
-    assert "one_outcome_each" in checker.check(history)
+    assert any(checker.check(history).keys() & objections for history in trials)

@@ -24,13 +24,17 @@ def run_trial(folder, seed, jobs, fault_count, *, broken=None, kinds=(), patienc
         app.queue("narrow").set(concurrency=rules.SLOTS["narrow"])
         stops = [cluster.repeat(machine.keep_running, 0.1) for machine in cluster.machines.values()]
         producer = cluster.start_producer(seed, jobs, (fault_count + 2) * faults.SECONDS_APART)
-        wait_until(lambda: _journal_size(cluster, producer), "the producer to start", 90)
+        wait_until(lambda: producer.poll() is not None or _has_a_result(cluster, producer), "a result", 90)
         faults.Saboteur(cluster).inflict(faults.plan(seed, fault_count, kinds))
         _await_producer(cluster, producer, patience)
         for stop in stops:
             stop()
         _wind_down(cluster, app, patience)
     return load(folder)
+
+
+def _has_a_result(cluster, process):
+    return any('"seen"' in path.read_text() for path in cluster.journals.glob(f"{process.pid}-*"))
 
 
 def _journal_size(cluster, process):
