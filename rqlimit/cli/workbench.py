@@ -168,6 +168,6 @@ async def _answers(store: Store) -> bool:
         await store.arun(exchanges.loads(store, ["default"]), patience=0)
     except RedisUnavailable:
         return False
-    except RedisRefused:
-        pass  # It is there, and the worker will say what it wants.
+    except RedisRefused as refusal:  # If it is Redis, the worker will say what it wants.
+        return "another protocol" not in str(refusal)
     return True

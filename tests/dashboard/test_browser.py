@@ -66,6 +66,8 @@ async def test_an_operator_finds_why_a_job_waits_and_unblocks_it(project, shop, 
     page = await visit(shop.app)
     await expect(page.get_by_role("img", name="Backlog: queued 1, running 1")).to_be_visible()
     await expect(page.get_by_role("img", name="top key 1, size 1")).to_be_visible()
+    await page.get_by_role("img", name="Backlog").hover()
+    await expect(page.locator("figcaption b")).to_have_count(2)
 
     for name in ("default", MARKUP):
         await link(page, name).click()

@@ -1,8 +1,9 @@
 import os
 import signal
-import socket
+import socketserver
 import subprocess
 import sys
+import threading
 
 import httpx
 import psutil
@@ -115,8 +116,14 @@ def test_a_running_server_is_used(start, tasks, unconfigured, own_server):
 
 
 def test_it_says_what_to_export_when_another_program_has_the_port(start, tasks, unconfigured):
-    with socket.create_server(("127.0.0.1", 0)) as squatter:
-        dev = start("dev", "chores", **unconfigured(squatter.getsockname()[1]))
+    class Web(socketserver.BaseRequestHandler):
+        def handle(self):
+            while self.request.recv(65536):
+                self.request.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+    with socketserver.TCPServer(("127.0.0.1", 0), Web) as squatter:
+        threading.Thread(target=squatter.handle_request, daemon=True).start()
+        dev = start("dev", "chores", **unconfigured(squatter.server_address[1]))
         url = dev.wait_for(r"export RQLIMIT_URL=(redis://[\d.:/]+)")
         dev.wait_for("worker started")
         assert produce(tasks, "answer.enqueue().result(60)", RQLIMIT_URL=url) == "1"

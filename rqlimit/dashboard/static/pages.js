@@ -107,7 +107,7 @@ function job({ status, detail: info }) {
   const time = (moment) => moment && `${clock(moment)} (${relative(moment, status.at)})`;
   const value = (text) => text && h("pre", { tabindex: 0 }, text);
   const reason = ({ message, holders, limit, key }) => [
-    h("p", message, " ", limit && h("span.soft", panels.limitLink({ limit, key }))),
+    h("p", message, " ", limit && link("Show the others", key === null ? "limit" : "key", { limit, key })),
     holders.length > 0 && h("details", h("summary", "Who holds it"), panels.jobsTable(holders, status.at)),
   ];
   const error = ({ attempt, type_name, message, traceback }, index) =>

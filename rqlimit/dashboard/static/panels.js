@@ -84,7 +84,7 @@ export function limitCard({ history, status }, limit, part = limit) {
       : { name: "used", tone: "accent", value: field("used") },
     { name: "size", tone: "bound", value: field("size") },
   ];
-  const size = `${count(part.size)} ${limit.period ? `per ${duration(limit.period)}` : "slots"}`;
+  const size = limit.period ? `${count(part.size)} per ${duration(limit.period)}` : plural(part.size, "slot");
   const keys = isKeyed && part.backlog ? ` on ${plural(limit.backed_up_keys, "key")}` : "";
   return h(
     "section.card",
