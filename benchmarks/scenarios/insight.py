@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import rqlimit
+from benchmarks.probe import tick
 from benchmarks.report import Row
 from benchmarks.run import Run
 from benchmarks.scenarios.common import fill, longest_script
@@ -21,7 +22,7 @@ requests = rqlimit.Rate("insight-requests", 100)
 
 @rqlimit.task(limits=[slots.by("key"), requests])
 async def keyed(key: str) -> None:
-    pass
+    tick()
 
 
 def insight(run: Run) -> Iterator[Row]:
