@@ -152,12 +152,12 @@ class Pages(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        if self._items or drive(self._refill()):
+        if len(self._items) > 0 or drive(self._refill()):
             return self._items.popleft()
         raise StopIteration
 
     async def __anext__(self) -> T:
-        if self._items or await adrive(self._refill()):
+        if len(self._items) > 0 or await adrive(self._refill()):
             return self._items.popleft()
         raise StopAsyncIteration
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Sequence, Sized
 from typing import Any, Generic, TypedDict, TypeVar
@@ -114,6 +115,10 @@ class Mapper(Generic[R]):
         finally:
             try:
                 await adrive(self._close())
+            except (asyncio.CancelledError, GeneratorExit):
+                # As asyncio.run ends, it cancels the task that closes a dropped generator. No await is safe then.
+                drive(self._close())
+                raise
             finally:
                 await source.aclose()
 

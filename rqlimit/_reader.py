@@ -66,7 +66,7 @@ class Reader:
             if not (isinstance(error, TimeoutError) or self.can_wait_out(error)):
                 self.forget(job_id, news)
                 raise
-            reply, self._watch_again_at = results.PENDING, 0
+            reply, self._watch_again_at = results.PENDING, 0.0
         if reply == results.PENDING:
             self.start()
         else:
