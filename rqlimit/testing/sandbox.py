@@ -61,6 +61,9 @@ class Sandbox:
             patches.enter_context(mock.patch.object(App, "store", property(self._store_of, _keep_store)))
             patches.enter_context(mock.patch.object(Wait, "run", lambda wait: self._wait(wait)))
             patches.enter_context(mock.patch.object(Wait, "arun", lambda wait: self._await(wait)))
+            # By a clock that stands still, no rate's grant is used late, however slow the machine.
+            for module in ("rqlimit.runtime.profile", "rqlimit._permit_desk"):
+                patches.enter_context(mock.patch(f"{module}.lateness", lambda _: (math.inf, math.inf)))
             patches.callback(_set_url, os.environ.get("RQLIMIT_URL"))
             _set_url(NOWHERE)  # For the processes that a test starts.
             _drop_what_apps_built_on_their_stores()

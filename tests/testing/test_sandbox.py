@@ -89,6 +89,17 @@ def test_a_rate_holds_by_the_sandbox_clock_alone(sandbox, app):
     assert busiest_window(times, 0.1) == 2
 
 
+def test_a_slow_machine_voids_no_grant(sandbox, app):
+    @app.task(rate="2/10ms", key="tenant")
+    async def stall(tenant):
+        time.sleep(0.1)
+
+    sandbox.concurrency = 2
+    rqlimit.enqueue_many(stall.prepare(tenant) for tenant in "ab")
+    assert sandbox.drain() == 2
+    assert sandbox.enqueued() == []
+
+
 def test_results_expire_by_the_sandbox_clock(sandbox, app, echo):
     job_id = echo.enqueue(1).id
     sandbox.advance("59m")
