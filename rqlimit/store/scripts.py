@@ -12,16 +12,24 @@ _REQUIRE = re.compile(r'^local (\w+) = require\("\1"\)\n', re.MULTILINE)
 
 @functools.cache
 def source(name: str) -> str:
-    """Redis has no `require`, so every module goes in once, ahead of the first that needs it."""
+    """Redis has no `require`, so every module goes in once, ahead of the first that needs it.
+
+    Redis also keeps nothing between calls, so a module's definitions run again in each. To spare a call those
+    that it does not use, each begins as a stand-in (see lua/lib/lazy.lua) that the module then replaces.
+    """
     modules: dict[str, str] = {}
 
     def without_requires(path: Path) -> str:
         text = path.read_text(encoding="utf-8")
         for module in _REQUIRE.findall(text):
             if module not in modules:
-                body = without_requires(_FOLDER / "lib" / f"{module}.lua")
-                modules[module] = f"local {module} = (function()\n{body}end)()\n"
+                load = f"(function()\n{without_requires(_FOLDER / 'lib' / f'{module}.lua')}end)()"
+                modules[module] = (
+                    f"local {module}\n{module} = lazy(function() {module} = {load} return {module} end)\n"
+                )
         return _REQUIRE.sub("", text)
 
     main = without_requires(_FOLDER / f"{name}.lua")
-    return "".join([*modules.values(), main])
+    lazy = f"local lazy = (function()\n{without_requires(_FOLDER / 'lib' / 'lazy.lua')}end)()\n"
+    # `space` checks the format, which no script may put off.
+    return "".join([lazy, *modules.values(), "local _ = space.now\n", main])

@@ -13,7 +13,9 @@ local queues = require("queues")
 local jobs = require("jobs")
 local claims = require("claims")
 local reports = require("reports")
+local successes = require("successes")
 local chores = require("chores")
+local grants = require("grants")
 local dispatch = require("dispatch")
 
 local CLAIM_STEPS = 400
@@ -37,8 +39,10 @@ if state ~= "repeat" then
   for at = 6, first_success - 1, 2 do
     reports.apply(worker, cjson.decode(ARGV[at]), ARGV[at + 1])
   end
-  reports.succeed(worker, first_success, has_cancels)
-  dispatch.horizon = chores.run()
+  successes.apply(worker, first_success, has_cancels)
+  if space.due <= space.micros then
+    dispatch.horizon = chores.run()
+  end
   jobs.flush()
 end
 
@@ -50,23 +54,21 @@ for queue, most in string.gmatch(plan, "(%S+) (%S+)") do
     want = want - dispatch.claim(worker, queue, math.min(want, tonumber(most) or want), most ~= "-")
   end
 end
-dispatch.record_claims(worker)
+grants.record(claims.key(worker))
 
-local started = dispatch.started
 if state ~= "ok" then
   local rows = redis.call("HGETALL", claims.key(worker))
   for index = 1, #rows, 2 do
     local job = claims.parse(worker, rows[index], rows[index + 1])
     if job then
-      started[#started + 1] = job.id
-      started[#started + 1] = job.text .. (jobs.get(job.id) or { payload = "" }).payload
-      started[#started + 1] = space.digits(claims.place(job))
+      local record = job.text .. (jobs.get(job.id) or { payload = "" }).payload
+      grants.repeat_claim(job.id, record, space.digits(claims.place(job)))
     end
   end
 end
 
 local first_token = space.counter + 1
-space.counter = space.counter + #started / 3
+space.counter = space.counter + #grants.told / 3
 
 -- One worker, the keeper, wakes up for the next due time; the others sleep until it finds them work.
 local wait = (state ~= "ok" or space.budget <= 0) and 0 or -1
@@ -83,4 +85,4 @@ space.commit(function()
 end)
 
 local cancels = has_cancels and redis.call("HGETALL", cancels_key) or {}
-return { state, space.now, space.offset_micros / 1000, wait, first_token, has_semaphore, cancels, started }
+return { state, space.now, space.offset_micros / 1000, wait, first_token, has_semaphore, cancels, grants.told }

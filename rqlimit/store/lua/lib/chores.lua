@@ -159,9 +159,6 @@ end
 
 -- Do a share of what is due. If due jobs are left in a schedule, returns the place of the first.
 function chores.run()
-  if space.due > space.micros then
-    return math.huge
-  end
   fire_timers()
   local next_job = math.min(promote(waiting.delayed), promote(waiting.dated))
   space.due = math.huge

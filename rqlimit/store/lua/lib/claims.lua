@@ -73,8 +73,9 @@ function claims.owner(id)
 end
 
 -- Give back all that a job holds, once its function has stopped. The caller removes the claim.
+-- `count` may be more than 1 for plain jobs that have its header.
 -- An ordered gate stays with the job, as `kept`, until outcomes.conclude.
-function claims.release(job)
+function claims.release(job, count)
   local header = job.header
   local ordered
   for id, cost in pairs(header.kept) do
@@ -87,7 +88,7 @@ function claims.release(job)
       ordered = ordered or {}
       ordered[id] = ordered[id] or cost
     elseif not (header.away and header.group and id == "~" .. header.group) then
-      gates.release(gate, cost)
+      gates.release(gate, cost * count)
     end
   end
   if header.away then
@@ -96,7 +97,7 @@ function claims.release(job)
   elseif header.rider then
     counts.add("riding " .. header.queue, -1)
   else
-    counts.add("running " .. header.queue, -1)
+    counts.add("running " .. header.queue, -count)
     queues.stir(header.queue)
   end
   if ordered or header.away or header.batch then
@@ -107,7 +108,7 @@ end
 -- End a run. Returns true if that also ended the job, because someone had asked to cancel it.
 function claims.finish(job)
   redis.call("HDEL", claims.key(job.worker), job.id)
-  claims.release(job)
+  claims.release(job, 1)
   local reason = redis.call("HGET", claims.cancels_key(job.worker), job.id)
   if reason then
     redis.call("HDEL", claims.cancels_key(job.worker), job.id)

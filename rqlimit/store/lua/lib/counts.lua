@@ -15,7 +15,7 @@ function counts.get(name)
   return stored[name] + (changes[name] or 0)
 end
 
-space.on_commit(function()
+space.on_commit("counts", function()
   for name, change in pairs(changes) do
     if change ~= 0 and redis.call("HINCRBY", COUNTS, name, space.digits(change)) == 0 then
       redis.call("HDEL", COUNTS, name)

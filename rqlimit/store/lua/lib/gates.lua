@@ -9,12 +9,13 @@ local space = require("space")
 local counts = require("counts")
 local timers = require("timers")
 local rates = require("rates")
+local openings = require("openings")
 
 local LIMITS, GATES = space.prefix .. "limits", space.prefix .. "gates"
 local NONE = {}
 local now = space.now
 local limits, cache = {}, {}
-local gates = { opened = {} } -- gates that may have room again, for tree.lua to act on
+local gates = {}
 
 function gates.limit(name)
   if not limits[name] then
@@ -65,7 +66,7 @@ end
 
 function gates.open(gate)
   if gate.state.trees then
-    gates.opened[gate] = true
+    openings.add(gate)
   end
 end
 
@@ -157,7 +158,7 @@ local function is_worth_keeping(gate)
   return matters_until > now
 end
 
-space.on_commit(function()
+space.on_commit("gates", function()
   local saved, deleted, backlogs, cleared = {}, {}, {}, {}
   for id, gate in pairs(cache) do
     local state = gate.state

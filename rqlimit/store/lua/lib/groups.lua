@@ -106,7 +106,7 @@ function groups.delete(id)
   groups.announce(id)
 end
 
-space.on_commit(function()
+space.on_commit("groups", function()
   for id in pairs(changed) do
     redis.call("HSET", GROUPS, id, cjson.encode(cache[id]))
     groups.announce(id)

@@ -12,7 +12,7 @@ local DEFAULTS = {
   __index = { queue = "default", priority = 0, attempt = 0, result_ttl = 3600000, gates = NONE, kept = NONE },
 }
 local TICKET_MARK, TICKET_LENGTH = 1, 15
-local find, sub = string.find, string.sub
+local byte, find, sub = string.byte, string.find, string.sub
 
 local headers = {} -- by text
 local known = {} -- by id; false for a job that is gone
@@ -121,6 +121,14 @@ function jobs.delete(job)
   end
 end
 
+-- jobs.delete for ids[first..last], which have no large arguments and no errors.
+function jobs.delete_plain(ids, first, last)
+  redis.call("HDEL", JOBS, unpack(ids, first, last))
+  for index = first, next(known) and last or 0 do
+    known[ids[index]] = false
+  end
+end
+
 -- Sorted sets break ties by member. Jobs given the same `at=` would tie, so each has a ticket before its id.
 function jobs.ticket(place)
   return string.format("%c%014x", TICKET_MARK, place)
@@ -131,7 +139,7 @@ function jobs.entry(job)
 end
 
 function jobs.id_of(entry)
-  return string.byte(entry) == TICKET_MARK and sub(entry, TICKET_LENGTH + 1) or entry
+  return byte(entry) == TICKET_MARK and sub(entry, TICKET_LENGTH + 1) or entry
 end
 
 function jobs.flush()
@@ -151,6 +159,6 @@ function jobs.flush()
   changed = {}
 end
 
-space.on_commit(jobs.flush)
+space.on_commit("jobs", jobs.flush)
 
 return jobs

@@ -118,7 +118,7 @@ end
 
 -- Add jobs, given as place, entry, place, entry, ... with the earliest first.
 function lanes.push(lane, rows, batch)
-  local head, place, count = head_of(lane), rows[1], #rows / 2
+  local head, place, count = head_of(lane), tonumber(rows[1]), #rows / 2
   space.bulk("ZADD", lane.key, rows)
   count_jobs(lane, count)
   if not head then
@@ -138,7 +138,7 @@ function lanes.push(lane, rows, batch)
 end
 
 function lanes.add(job, place)
-  lanes.push(lanes.of(job.header), { place, jobs.entry(job) }, job.header.batch)
+  lanes.push(lanes.of(job.header), { space.digits(place), jobs.entry(job) }, job.header.batch)
 end
 
 -- Take one job out of line. Returns its place, or nil if it was not there.
@@ -154,6 +154,15 @@ function lanes.remove(lane, entry)
     queues.stir(lane.queue) -- A resuming job had a slot of the queue reserved.
   end
   return place
+end
+
+-- A lane's first `count` records and ids, and the entries and places of one job more.
+function lanes.peek(lane, count)
+  local rows, ids, id_of = redis.call("ZRANGE", lane.key, "0", space.digits(count), "WITHSCORES"), {}, jobs.id_of
+  for index = 1, math.min(count, #rows / 2) do
+    ids[index] = id_of(rows[2 * index - 1])
+  end
+  return space.bulk("HMGET", jobs.key, ids), ids, rows
 end
 
 -- The first `count` jobs of a lane that is not parked have started. The lane now has this head and score.
@@ -172,7 +181,7 @@ function lanes.set_aside(lane, gate)
   tree.move(lane, nil)
 end
 
-space.on_commit(function()
+space.on_commit("lanes", function()
   local alive, gone = {}, {}
   for lane in pairs(moved) do
     local list = space.slot(lane.head and alive or gone, lane.queue)

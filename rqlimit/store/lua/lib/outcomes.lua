@@ -1,4 +1,4 @@
--- The end of a job. Every job passes through outcomes.conclude exactly once.
+-- The end of a job. Every job passes through outcomes.conclude or outcomes.succeed_all exactly once.
 --
 -- An outcome is "<code><attempt> <time> <queue> <task>\n<body>". The code is s, with the packed result; f, with
 -- the error as JSON; or c, with the reason. A failed job keeps its record, so that it can be retried.
@@ -13,6 +13,7 @@ local watchers = require("watchers")
 local OUTCOME = space.prefix .. "outcome:"
 local ERRORS_KEPT = 100
 local labels = {}
+local is_watched -- whether anybody waits for any job; nil until it matters
 local outcomes = { prefix = OUTCOME }
 
 -- An error of rqlimit's own, in the form in which workers report exceptions.
@@ -60,7 +61,7 @@ end
 -- What jobs with one header have in common, worked out once.
 local function label_of(header)
   local label = {
-    text = (header.attempt + 1) .. " " .. space.now .. " " .. header.queue .. " " .. header.task .. "\n",
+    text = string.format("%d %s %s %s\n", header.attempt + 1, space.now_text, header.queue, header.task),
     ttl = header.result_ttl > 0 and space.digits(header.result_ttl),
     has_ties = next(header.kept) or header.unique or header.merge or header.expires_at or header.stray
       or header.updates,
@@ -80,6 +81,19 @@ local function keep_failed(job, outcome, error_json)
   end
 end
 
+local function record(group, id, code, outcome, ttl)
+  local is_stored = group and groups.record(group, id, code, outcome)
+  if ttl and not is_stored then
+    redis.call("SET", OUTCOME .. id, outcome, "PX", ttl)
+  end
+  if is_watched == nil then
+    is_watched = redis.call("EXISTS", space.prefix .. "watchers") == 1
+  end
+  if is_watched then
+    watchers.publish(id, outcome)
+  end
+end
+
 -- End a job that is neither waiting nor claimed any more.
 function outcomes.conclude(job, code, body)
   local header, id = job.header, job.id
@@ -88,16 +102,28 @@ function outcomes.conclude(job, code, body)
   if label.has_ties then
     let_go(job)
   end
-  local is_stored = header.group and groups.record(header.group, id, code, outcome)
   if code == "f" then
     keep_failed(job, outcome, body)
   else
     jobs.delete(job)
-    if label.ttl and not is_stored then
-      redis.call("SET", OUTCOME .. id, outcome, "PX", label.ttl)
-    end
   end
-  watchers.publish(id, outcome)
+  record(header.group, id, code, outcome, code ~= "f" and label.ttl)
+end
+
+-- Whether a running job leaves nothing behind but its record, its slots and its place in a group.
+function outcomes.is_plain(header)
+  local label = labels[header] or label_of(header)
+  return not (label.has_ties or header.errors or header.big or header.batch or header.away)
+end
+
+-- outcomes.conclude for the successes of the plain jobs ids[first..last], which have this header.
+function outcomes.succeed_all(header, ids, results, first, last)
+  local label, group = labels[header] or label_of(header), header.group
+  local start, ttl = "s" .. label.text, label.ttl
+  jobs.delete_plain(ids, first, last)
+  for index = first, last do
+    record(group, ids[index], "s", start .. results[index], ttl)
+  end
 end
 
 function outcomes.fail(job, type_name, message)

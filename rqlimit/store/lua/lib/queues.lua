@@ -62,7 +62,7 @@ local function has_branches(tree)
 end
 
 -- One token wakes one worker, which leaves another if it leaves work behind. So there is no herd.
-space.on_commit(function()
+space.on_commit("queues", function()
   for name in pairs(stirred) do
     if has_branches(name) and queues.room(name) > 0 then
       queues.ring(name)

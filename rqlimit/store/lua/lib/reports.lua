@@ -169,23 +169,4 @@ function reports.apply(worker, report, body)
   end
 end
 
--- Successes, the common case, in bulk: id, result, id, result, ... from ARGV[first] on.
-function reports.succeed(worker, first, has_cancels)
-  local ids, held = {}, claims.key(worker)
-  for index = first, #ARGV, 2 do
-    ids[#ids + 1] = ARGV[index]
-  end
-  local texts = space.bulk("HMGET", held, ids)
-  for index = 1, #ids do
-    local job = claims.parse(worker, ids[index], texts[index])
-    if job and not has_cancels then
-      claims.release(job)
-    end
-    if job and not (has_cancels and claims.finish(job)) then
-      outcomes.conclude(job, "s", ARGV[first + 2 * index - 1])
-    end
-  end
-  space.bulk("HDEL", held, ids)
-end
-
 return reports

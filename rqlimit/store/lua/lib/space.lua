@@ -5,6 +5,8 @@
 
 local FORMAT = 1
 local META = KEYS[1]
+-- Modules keep their changes in memory and write them once, each before those that it builds on.
+local COMMIT_ORDER = { "groups", "watchers", "lanes", "openings", "gates", "jobs", "queues", "counts" }
 local MOST_ARGUMENTS = 4000 -- unpack() fails at 8,000. Even, so that pairs stay together.
 
 local stored = redis.call("HMGET", META, "format", "clock", "offset", "place", "counter", "due", "keeper")
@@ -16,7 +18,8 @@ local time = redis.call("TIME")
 local wall = time[1] * 1000000 + time[2]
 local offset = math.max(tonumber(stored[3] or 0), tonumber(stored[2] or 0) - wall)
 local last_place = tonumber(stored[4] or 0)
-local at_commit = {}
+local due = tonumber(stored[6]) or math.huge
+local flushes = {}
 
 local space = {
   prefix = string.sub(META, 1, -#"meta" - 1),
@@ -24,8 +27,9 @@ local space = {
   offset_micros = offset,
   now = math.floor((wall + offset) / 1000),
   counter = tonumber(stored[5] or 0), -- draws turns and fencing tokens
-  due = tonumber(stored[6]) or math.huge, -- no timer or scheduled job is due before this microsecond
+  due = due, -- no timer or scheduled job is due before this microsecond
   keeper = stored[7] or "", -- the one worker that wakes up at `due`
+  has_openings = false, -- see openings.lua, which a script without gates need not load
   budget = 0, -- what is left for the bounded loop in progress
 }
 
@@ -33,6 +37,8 @@ local space = {
 function space.digits(number)
   return string.format("%d", number)
 end
+
+space.now_text = space.digits(space.now)
 
 -- The first of `count` places, each later than any given out before.
 function space.take_places(count)
@@ -84,16 +90,17 @@ function space.allow_when_full()
   redis.call("DEL", KEYS[2])
 end
 
--- Modules keep their changes in memory and write them once. Those loaded later, which build on the earlier
--- ones, write first.
-function space.on_commit(flush)
-  at_commit[#at_commit + 1] = flush
+function space.on_commit(module, flush)
+  flushes[module] = flush
 end
 
 -- `last_word` runs when every module has written, and may still change the keeper.
 function space.commit(last_word)
-  for index = #at_commit, 1, -1 do
-    at_commit[index]()
+  for index = 1, #COMMIT_ORDER do
+    local flush = flushes[COMMIT_ORDER[index]]
+    if flush then
+      flush()
+    end
   end
   if last_word then
     last_word()
@@ -103,12 +110,11 @@ function space.commit(last_word)
     redis.call("ZADD", space.prefix .. "alarm", "0", "")
   end
   local digits = space.digits
-  redis.call(
-    "HSET", META,
-    "format", digits(FORMAT), "clock", digits(space.micros), "offset", digits(offset),
-    "place", digits(last_place), "counter", digits(space.counter),
-    "due", space.due < math.huge and digits(space.due) or "never", "keeper", space.keeper
-  )
+  redis.call("HSET", META, "clock", digits(space.micros), "place", digits(last_place), "counter", digits(space.counter))
+  if space.due ~= due or space.keeper ~= stored[7] or offset ~= tonumber(stored[3]) then
+    local due_text = space.due < math.huge and digits(space.due) or "never"
+    redis.call("HSET", META, "format", FORMAT, "offset", digits(offset), "due", due_text, "keeper", space.keeper)
+  end
 end
 
 return space

@@ -8,21 +8,13 @@
 -- Members are "L<lane>", "N<tree>|<gate>|..." and, in a root, "G<gate>".
 
 local space = require("space")
-local queues = require("queues")
+local openings = require("openings")
 local gates = require("gates")
 
 local PATHS = space.prefix .. "paths"
 local BRANCH = space.prefix .. "branch:"
 local branches = {}
 local tree = {}
-
-local function queue_of(tree_name)
-  return string.match(tree_name, "^[^/]*")
-end
-
-local function waiters_key(gate, tree_name)
-  return space.prefix .. "waiters:" .. gate.id .. "|" .. tree_name
-end
 
 local function best_of(key)
   local best = redis.call("ZRANGE", key, "0", "0", "WITHSCORES")
@@ -75,7 +67,7 @@ function tree.lane(id)
   end
   return attach({
     id = id, name = "L" .. id, key = space.prefix .. "lane:" .. id, priority = tonumber(priority),
-    tree = tree_name, queue = queue_of(tree_name), path = path, gate = path[#path],
+    tree = tree_name, queue = string.match(tree_name, "^[^/]*"), path = path, gate = path[#path],
   }, under)
 end
 
@@ -90,13 +82,14 @@ end
 
 local function parked_score(branch)
   local trees = branch.gate and branch.gate.state.trees
-  return trees and trees[branch.tree] and redis.call("ZSCORE", waiters_key(branch.gate, branch.tree), branch.name)
+  return trees and trees[branch.tree]
+    and redis.call("ZSCORE", openings.waiters_key(branch.gate, branch.tree), branch.name)
 end
 
 -- Take a branch from its gate's waiters. Returns the next waiter's score.
 local function leave_waiters(branch)
   local gate = branch.gate
-  local waiters = waiters_key(gate, branch.tree)
+  local waiters = openings.waiters_key(gate, branch.tree)
   redis.call("ZREM", waiters, branch.name)
   local next_score = best_of(waiters)
   if not next_score then
@@ -141,7 +134,7 @@ function tree.park(lane, gate, score)
   while branch.gate ~= gate do
     branch = branch.parent
   end
-  redis.call("ZADD", waiters_key(gate, lane.tree), score, branch.name)
+  redis.call("ZADD", openings.waiters_key(gate, lane.tree), score, branch.name)
   if gate.state.trees and gate.state.trees[lane.tree] then
     redis.call("ZREM", BRANCH .. lane.tree, "G" .. gate.id)
   end
@@ -149,21 +142,10 @@ function tree.park(lane, gate, score)
   tree.move(branch, nil)
 end
 
--- Enter each opened gate in the root of every tree where it has waiters.
-function tree.open_gates()
-  for gate in pairs(gates.opened) do
-    gates.opened[gate] = nil
-    for tree_name in pairs(gate.state.trees or {}) do
-      redis.call("ZADD", BRANCH .. tree_name, best_of(waiters_key(gate, tree_name)), "G" .. gate.id)
-      queues.stir(queue_of(tree_name))
-    end
-  end
-end
-
 -- The gate stays in the root until it refuses a job or has no waiters, so no wake-up is lost on a waiter
 -- that turns out to be blocked elsewhere.
 local function unpark_best_waiter(gate, tree_name)
-  local score, name = best_of(waiters_key(gate, tree_name))
+  local score, name = best_of(openings.waiters_key(gate, tree_name))
   local id = string.sub(name, 2)
   local branch = string.sub(name, 1, 1) == "L" and tree.lane(id) or node_named(id)
   local next_score = leave_waiters(branch)
@@ -176,7 +158,9 @@ end
 -- Follow the best scores to a lane. Returns it, its score and its closest rival's; or nothing, when the tree
 -- is empty or the budget is spent.
 function tree.best_lane(tree_name)
-  tree.open_gates()
+  if space.has_openings then
+    openings.apply()
+  end
   local node, rival = tree_name, math.huge
   while space.budget > 0 do
     space.budget = space.budget - 1
@@ -196,7 +180,5 @@ function tree.best_lane(tree_name)
     end
   end
 end
-
-space.on_commit(tree.open_gates)
 
 return tree

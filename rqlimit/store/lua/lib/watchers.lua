@@ -34,10 +34,7 @@ function watchers.follow_updates(id, reader)
   watchers.subscribe(id, FOLLOWED)
 end
 
-space.on_commit(function()
-  if #topics == 0 or redis.call("EXISTS", WATCHERS) == 0 then
-    return
-  end
+space.on_commit("watchers", function()
   local served, replies = {}, {}
   for index, readers in ipairs(space.bulk("HMGET", WATCHERS, topics)) do
     if readers then
