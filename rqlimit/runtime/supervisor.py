@@ -91,6 +91,7 @@ class Supervisor:
         return None if any(child.has_fresh_lease for child in claiming) else "the lease cannot be renewed"
 
     async def _keep_all_filled(self) -> None:
+        await asyncio.to_thread(load_driver)  # Before any child has a lease that this would use up.
         async with asyncio.TaskGroup() as tasks:
             for share in self._shares:
                 tasks.create_task(self._keep_filled(share, tasks))
@@ -187,7 +188,6 @@ class Supervisor:
                 log.warning("this is one queue's name; to serve several, repeat --queue", queue=queue)
 
     async def _renew_leases(self) -> None:
-        await asyncio.to_thread(load_driver)  # While the first child starts, and not out of its lease.
         await self._has_keeper.wait()
         assert self._keeper
         await self._keeper.run()
