@@ -33,6 +33,8 @@ class Exchanger(abc.ABC):
         self.successes: list[Any] = []
         self.success_bytes = 0
         self.in_flight: Exchange | None = None
+        self.most_jobs = MOST_JOBS
+        """How many one exchange may report, and claim. It is fewer for jobs that cost Redis more."""
         self._number = 0
         self._is_due = True
         self._sleeper: asyncio.Future[None] | None = None
@@ -71,9 +73,10 @@ class Exchanger(abc.ABC):
             if not self._is_due:
                 self._sleeper = self.loop.create_future()
                 await self._sleeper
+            self._is_due = False
             want, plan = await self.prepare()
-            request = self.in_flight = self._take(min(want, MOST_JOBS), plan)
-            self._is_due = bool(self.reports or self.successes)
+            request = self.in_flight = self._take(min(want, self.most_jobs), plan)
+            self._is_due = self._is_due or bool(self.reports or self.successes)
             sent_at = time.monotonic()
             try:
                 reply = await self.store.arun(
@@ -82,7 +85,7 @@ class Exchanger(abc.ABC):
             except (RedisUnavailable, RedisRefused) as error:
                 reply = await self._repeat(request, error)
             self.in_flight = None
-            if reply.wait_ms == 0 or (want > MOST_JOBS and reply.claims):
+            if reply.wait_ms == 0 or (want > request.want and reply.claims):
                 self._is_due = True
             elif reply.wait_ms > 0:
                 if self._alarm:
@@ -122,13 +125,15 @@ class Exchanger(abc.ABC):
     def _take(self, want: int, plan: bytes) -> Exchange:
         self._number += 1
         reports, successes = self.reports, self.successes
-        if not reports and len(successes) <= 2 * MOST_JOBS and self.success_bytes <= MOST_BYTES:
+        if not reports and len(successes) <= 2 * self.most_jobs and self.success_bytes <= MOST_BYTES:
             self.successes, self.success_bytes = [], 0
             return Exchange(self._number, want, plan, (), successes)
         # A job's interim reports must not be overtaken by its success, so reports go first.
-        reported = _how_many([body for _, body in reports[:MOST_JOBS]])
+        reported = _how_many([body for _, body in reports[: self.most_jobs]])
         succeeded = (
-            2 * _how_many(successes[1 : 2 * (MOST_JOBS - reported) : 2]) if reported == len(reports) else 0
+            2 * _how_many(successes[1 : 2 * (self.most_jobs - reported) : 2])
+            if reported == len(reports)
+            else 0
         )
         self.reports, self.successes = reports[reported:], successes[succeeded:]
         self.success_bytes -= sum(map(len, successes[1:succeeded:2]))

@@ -185,7 +185,7 @@ class _Clerk(Exchanger):
     def take_reports(self, reports: list[tuple[str, Report, bool]]) -> None:
         for ticket_id, said, is_last in reports:
             if ticket_id in self._held or ticket_id in self._asked:
-                self.report(said)
+                self.reports.append(said)
             if is_last:
                 self._held.discard(ticket_id)
                 self._asked.pop(ticket_id, None)
@@ -198,8 +198,6 @@ class _Clerk(Exchanger):
                 await self.store.arun(controls.declare(self.store, {ticket.limit: ticket.declaration}))
                 self._declared.add(ticket.limit)
             self._ask(ticket)
-        if tickets:
-            self.loop.call_soon(self._look_for_news)
         if self._asked or self._held or reports:
             self._busy_at = time.monotonic()
         elif time.monotonic() > self._busy_at + _IDLE_SECONDS:
@@ -220,16 +218,11 @@ class _Clerk(Exchanger):
                 resolve(ticket.answered, None)
             self._unanswered.clear()
 
-    def _look_for_news(self) -> None:
-        """A kick that came while a limit was being declared was taken for this exchange's own."""
-        if self._desk.has_news:
-            self.kick()
-
     def _ask(self, ticket: Ticket) -> None:
         header = Header("acquire", self._queue, gates={ticket.gate: ticket.cost}, permit=True, result_ttl=0)
         self._asked[ticket.id] = ticket
         self._unanswered.append(ticket)
-        self.report(report("ask", ticket.id, header.encode()))
+        self.reports.append(report("ask", ticket.id, header.encode()))
 
     def _ask_again(self, ticket: Ticket) -> None:
         self.report(report("withdraw", ticket.id, unused=True))

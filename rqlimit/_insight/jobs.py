@@ -42,7 +42,7 @@ class Filters(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class JobFilter:
-    """Jobs must match all that is given. `task` and `error` may leave out their module."""
+    """Jobs must match all that is given. Names match whole, since a filter may decide what is deleted."""
 
     status: str | None = None
     queue: str | None = None
@@ -75,8 +75,8 @@ class JobFilter:
             return (
                 header.queue[0] != "~"
                 and (queue is None or header.queue == queue)
-                and (task is None or _is_named(header.task, task))
-                and (self.error is None or _is_named(row.error_type or "", self.error))
+                and (task is None or header.task == task)
+                and (self.error is None or row.error_type == self.error)
                 and (limit is None or any(map(has_gate, header.gates)))
             )
 
@@ -236,7 +236,3 @@ def _failures_in(store: Store, queue: str, sample: int, clock: Clock) -> Operati
         FailureGroup(*cause, queue, counts[cause], not is_whole, summary(row, clock))
         for cause, row in latest.items()
     ]
-
-
-def _is_named(name: str, given: str) -> bool:
-    return name == given or name.endswith(f".{given}")

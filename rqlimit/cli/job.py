@@ -21,7 +21,7 @@ def _filter_options(command: F) -> F:
         click.option("--error", metavar="TYPE", help="Failed with this type of error."),
         click.option("--key", metavar="KEY", help="With this key of --limit."),
         click.option("--limit", metavar="NAME", help="Under this limit."),
-        click.option("--task", metavar="NAME", help="Of this task."),
+        click.option("--task", metavar="NAME", help="Of this task, named with its module."),
         click.option("--queue", "-q", metavar="NAME", help="In this queue."),
         click.option("--status", type=click.Choice(_STATUSES, case_sensitive=False)),
     ):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -18,8 +17,6 @@ from rqlimit._extras import MissingExtra
 from rqlimit._insight.jobs import Filters, JobFilter, act
 from rqlimit._insight.status import read_limits, read_status
 from rqlimit._insight.wording import plain
-from rqlimit.store.listings import Row
-from rqlimit.store.text import unquote
 
 _KEYS_OF_ONE_LIMIT = 50
 _JOBS_ON_A_PAGE = 25
@@ -79,16 +76,8 @@ class _Failures(_Change, tag="retry"):
     error: str
 
     async def apply(self, app: App) -> Any:
-        wanted = _ExactFilter(queue=self.queue, task=self.task, error=self.error)
+        wanted = JobFilter(queue=self.queue, task=self.task, error=self.error)
         return await app.store.arun(act(app.store, "retry", wanted))
-
-
-class _ExactFilter(JobFilter):
-    """One group of failures and no other, where a plain filter would take `a.Timeout` for `Timeout` too."""
-
-    def matcher(self) -> Callable[[Row], bool]:
-        matches, cause = super().matcher(), (self.error, self.task)
-        return lambda row: matches(row) and (row.error_type or "", unquote(row.header.task)) == cause
 
 
 _changes: msgspec.json.Decoder[_Limit | _Queue | _Job | _Failures] = msgspec.json.Decoder(

@@ -28,7 +28,7 @@ from rqlimit.runtime.tally import Tally
 from rqlimit.runtime.threads import ThreadExecutor
 from rqlimit.runtime.verdicts import Stop
 from rqlimit.store import exchanges
-from rqlimit.store.exchanges import Exchange, Reply, Report, report
+from rqlimit.store.exchanges import MOST_JOBS, Exchange, Reply, Report, report
 
 STOP_SECONDS = 2.0
 """How long a function may take to stop, before its process is given up."""
@@ -197,6 +197,8 @@ class Engine(Exchanger):
         coroutines = self._coroutines.backlog
         threads: list[Run] = []  # Kept back, since a thread would start them at once.
         holds_slots, before = self.has_semaphore, len(runs)
+        if not before:
+            self.most_jobs = MOST_JOBS
         if not self.jobs_started:
             self.host.note("working")
         for index in range(0, len(claims), 3):
@@ -207,7 +209,9 @@ class Engine(Exchanger):
             text, _, payload = claims[index + 1].partition(b"\n")
             profile = profiles.get(text) or self._profile(claims[index + 1])
             run = Run(self, job_id, profile, payload, token + index // 3, grant, claims[index + 2])
-            holds_slots = holds_slots or profile.holds_slots
+            if profile.header.gates:
+                holds_slots = holds_slots or profile.holds_slots
+                self.most_jobs = min(self.most_jobs, profile.most_at_once)
             if profile.is_ordinary:
                 runs[job_id] = run
                 (coroutines if profile.is_async else threads).append(run)

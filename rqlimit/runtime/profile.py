@@ -5,6 +5,7 @@ from __future__ import annotations
 from rqlimit._app import App
 from rqlimit._errors import CorruptJob
 from rqlimit._ledger import lateness
+from rqlimit.store.exchanges import MOST_JOBS
 from rqlimit.store.header import Header, read_header
 from rqlimit.store.text import unquote
 
@@ -38,6 +39,8 @@ class Profile:
                 bounds.append(lateness(toll.limit.declaration))
         self.lateness = tuple(map(min, zip(*bounds, strict=True)))
         """For a job with rates, the tightest of each bound that `lateness` gives."""
+        self.most_at_once = MOST_JOBS // (1 + sum("=" in gate for gate in header.gates))
+        """How many such jobs keep one exchange short. Each may have keys of its own for Redis to read."""
         self.held_gates = frozenset(slots)
         self.holds_slots = bool(slots) or header.capped
 

@@ -6,7 +6,16 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[2] / "rqlimit"
 BASICS = {"_errors", "_names", "_durations"}
 ENTRIES = {"__init__", "__main__", "_public"}
-LAYERS = {"store": 1, "runtime": 3, "contrib": 4, "dashboard": 4, "demo": 4, "testing": 4, "cli": 5}
+LAYERS = {
+    "store": 1,
+    "runtime": 3,
+    "contrib": 4,
+    "dashboard": 4,
+    "demo": 4,
+    "metrics": 4,
+    "testing": 4,
+    "cli": 5,
+}
 
 
 def layer(name):

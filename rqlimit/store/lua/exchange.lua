@@ -18,7 +18,7 @@ local chores = require("chores")
 local grants = require("grants")
 local dispatch = require("dispatch")
 
-local CLAIM_STEPS = 400
+local CLAIM_STEPS = 300 -- A step is a look at the tree, or reading a gate.
 local KEEPER_RANGE_MICROS = 2000000 -- Workers poll more often than this.
 local EXCHANGES = space.prefix .. "exchanges"
 
@@ -42,8 +42,8 @@ if state ~= "repeat" then
   successes.apply(worker, first_success, has_cancels)
   if space.due <= space.micros then
     dispatch.horizon = chores.run()
+    jobs.flush()
   end
-  jobs.flush()
 end
 
 local has_semaphore = 0

@@ -145,14 +145,17 @@ end
 local function promote(schedule)
   local last = space.micros - schedule.offset
   local rows = redis.call("ZRANGEBYSCORE", schedule.key, "-inf", last, "WITHSCORES", "LIMIT", 0, PROMOTIONS_AT_ONCE)
-  if #rows > 0 then
-    redis.call("ZREMRANGEBYRANK", schedule.key, 0, #rows / 2 - 1)
-  end
-  for index = 1, #rows, 2 do
-    local corrupt = waiting.promote(rows[index], rows[index + 1] + schedule.offset)
+  local count = 0
+  space.budget = PROMOTIONS_AT_ONCE
+  while 2 * count < #rows and space.budget > 0 do
+    count, space.budget = count + 1, space.budget - 1
+    local corrupt = waiting.promote(rows[2 * count - 1], rows[2 * count] + schedule.offset)
     if corrupt then
       outcomes.fail_corrupt(corrupt)
     end
+  end
+  if count > 0 then
+    redis.call("ZREMRANGEBYRANK", schedule.key, 0, count - 1)
   end
   return first_score(schedule.key) + schedule.offset
 end

@@ -25,51 +25,18 @@ function claims.cancels_key(worker)
   return space.prefix .. "cancels:" .. worker
 end
 
--- A claim that cannot be read must still end, or its lease never would. The job's record stands in for it.
-local function salvage(id)
-  local job = jobs.get(id) or jobs.salvage(id, {})
-  return jobs.parse(id, job.text .. space.digits(space.micros) .. " " .. space.now)
-end
-
 function claims.parse(worker, id, text)
-  local job = jobs.parse(id, text) or text and id ~= claims.PADDING and salvage(id)
+  local job = jobs.parse(id, text) or text and id ~= claims.PADDING and claims.salvage(id)
   if job then
     job.worker, job.grant, job.payload = worker, job.payload, nil
   end
   return job
 end
 
-function claims.get(worker, id)
-  return claims.parse(worker, id, redis.call("HGET", claims.key(worker), id))
-end
-
-function claims.place(job)
-  return tonumber(string.match(job.grant, "^%S+"))
-end
-
-function claims.granted_at(job)
-  return tonumber(string.match(job.grant, "%S+$"))
-end
-
-function claims.save(job, changes)
-  redis.call("HSET", claims.key(job.worker), job.id, jobs.edit(job, changes).text .. job.grant)
-end
-
 -- The cost that a running job was charged at each gate.
 function claims.costs(job)
   local header = job.header
   return header.took or header.rider and NONE or header.gates
-end
-
--- The worker that runs a job, if any.
-function claims.owner(id)
-  claims.workers = claims.workers or redis.call("ZRANGE", space.prefix .. "leases", "0", "-1")
-  space.budget = space.budget - #claims.workers / 10
-  for _, worker in ipairs(claims.workers) do
-    if redis.call("HEXISTS", claims.key(worker), id) == 1 then
-      return worker
-    end
-  end
 end
 
 -- Give back all that a job holds, once its function has stopped. The caller removes the claim.
@@ -102,6 +69,41 @@ function claims.release(job, count)
   end
   if ordered or header.away or header.batch then
     jobs.edit(job, { kept = ordered or false, away = false, took = false, rider = false })
+  end
+end
+
+-- Loaded on demand: a job with no limits or options needs nothing below.
+
+-- A claim that cannot be read must still end, or its lease never would. The job's record stands in for it.
+function claims.salvage(id)
+  local job = jobs.get(id) or jobs.salvage(id, {})
+  return jobs.parse(id, job.text .. space.digits(space.micros) .. " " .. space.now)
+end
+
+function claims.get(worker, id)
+  return claims.parse(worker, id, redis.call("HGET", claims.key(worker), id))
+end
+
+function claims.place(job)
+  return tonumber(string.match(job.grant, "^%S+"))
+end
+
+function claims.granted_at(job)
+  return tonumber(string.match(job.grant, "%S+$"))
+end
+
+function claims.save(job, changes)
+  redis.call("HSET", claims.key(job.worker), job.id, jobs.edit(job, changes).text .. job.grant)
+end
+
+-- The worker that runs a job, if any.
+function claims.owner(id)
+  claims.workers = claims.workers or redis.call("ZRANGE", space.prefix .. "leases", "0", "-1")
+  space.budget = space.budget - #claims.workers / 10
+  for _, worker in ipairs(claims.workers) do
+    if redis.call("HEXISTS", claims.key(worker), id) == 1 then
+      return worker
+    end
   end
 end
 

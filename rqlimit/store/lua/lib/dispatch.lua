@@ -23,13 +23,6 @@ local function read(worker, lane, id, record)
   return lanes.is_resuming(lane) and claims.get(worker, id) or jobs.parse(id, record)
 end
 
-local function fail_corrupt(lane, entry)
-  lanes.remove(lane, entry)
-  local group = string.match(lane.id, "|~([^|]*)")
-  outcomes.fail_corrupt(jobs.salvage(jobs.id_of(entry), { queue = lane.queue, group = group }))
-  jobs.flush() -- That may have closed a group, and so enqueued its final job.
-end
-
 local function is_beyond_horizon(lane, place)
   return dispatch.horizon < math.huge and tonumber(place) > dispatch.horizon and not lanes.is_resuming(lane)
     and counts.get("scheduled " .. lane.queue) + counts.get("retrying " .. lane.queue) > 0
@@ -52,32 +45,6 @@ local function start_all(ids, records, rows)
   return #ids
 end
 
--- Start jobs one by one, while the lane stays the best and its gates admit them. Returns how many started,
--- the lane's score, and any gate that refused, as admission.refusal does.
-local function start_each(worker, lane, score, rival, first, ids, records, rows)
-  for index = 1, #ids do
-    local job, place = index == 1 and first or read(worker, lane, ids[index], records[index]), rows[2 * index]
-    if index > 1 and (not job or score >= rival or space.has_openings or is_beyond_horizon(lane, place)) then
-      return index - 1, score
-    elseif lane.gate then
-      local gate, is_oversize = admission.refusal(lane, score, job, job.header.gates)
-      if gate then
-        return index - 1, score, gate, is_oversize
-      end
-      admission.take(lane, job.header.gates, tonumber(place))
-    end
-    if job.worker then -- It is resuming, and keeps its claim and the time of its grant.
-      claims.save(job, { away = false })
-      counts.add("away " .. job.header.queue, -1)
-      grants.repeat_claim(job.id, job.text, place)
-    else
-      grants.add(job.id, job.text, records[index], place)
-    end
-    score = lanes.score(lane, tonumber(rows[2 * index + 2] or place), space.next_turn())
-  end
-  return #ids, score
-end
-
 -- Start up to `room` jobs from the best lane. Returns how many started, or nil if none may for now.
 local function serve(worker, lane, score, rival, room)
   local is_unrivalled = rival == math.huge or lanes.score(lane, space.micros, space.counter + 1) < rival
@@ -87,14 +54,14 @@ local function serve(worker, lane, score, rival, room)
   if is_beyond_horizon(lane, rows[2]) then
     return nil
   elseif not first then
-    fail_corrupt(lane, rows[1])
+    dispatch.fail_corrupt(lane, rows[1])
     return 0
   elseif first.header.batch and not first.worker then
     return batches.serve(lane, score, first)
   end
   local count, gate, is_oversize
   if lane.gate or first.worker or rival < math.huge or dispatch.horizon < math.huge then
-    count, score, gate, is_oversize = start_each(worker, lane, score, rival, first, ids, records, rows)
+    count, score, gate, is_oversize = dispatch.start_each(worker, lane, score, rival, first, ids, records, rows)
   else
     count = start_all(ids, records, rows)
     score = lanes.score(lane, tonumber(rows[2 * count + 2] or rows[2]), space.next_turn())
@@ -142,6 +109,41 @@ function dispatch.claim(worker, queue, want, fresh)
     count = count + serve_tree(worker, queue, tree_name, math.min(want - count, queues.room(queue)))
   end
   return count
+end
+
+-- Loaded on demand: a job with no limits or options needs nothing below.
+
+function dispatch.fail_corrupt(lane, entry)
+  lanes.remove(lane, entry)
+  local group = string.match(lane.id, "|~([^|]*)")
+  outcomes.fail_corrupt(jobs.salvage(jobs.id_of(entry), { queue = lane.queue, group = group }))
+  jobs.flush() -- That may have closed a group, and so enqueued its final job.
+end
+
+-- Start jobs one by one, while the lane stays the best and its gates admit them. Returns how many started,
+-- the lane's score, and any gate that refused, as admission.refusal does.
+function dispatch.start_each(worker, lane, score, rival, first, ids, records, rows)
+  for index = 1, #ids do
+    local job, place = index == 1 and first or read(worker, lane, ids[index], records[index]), rows[2 * index]
+    if index > 1 and (not job or score >= rival or space.has_openings or is_beyond_horizon(lane, place)) then
+      return index - 1, score
+    elseif lane.gate then
+      local gate, is_oversize = admission.refusal(lane, score, job, job.header.gates)
+      if gate then
+        return index - 1, score, gate, is_oversize
+      end
+      admission.take(lane, job.header.gates, tonumber(place))
+    end
+    if job.worker then -- It is resuming, and keeps its claim and the time of its grant.
+      claims.save(job, { away = false })
+      counts.add("away " .. job.header.queue, -1)
+      grants.repeat_claim(job.id, job.text, place)
+    else
+      grants.add(job.id, job.text, records[index], place)
+    end
+    score = lanes.score(lane, tonumber(rows[2 * index + 2] or place), space.next_turn())
+  end
+  return #ids, score
 end
 
 return dispatch

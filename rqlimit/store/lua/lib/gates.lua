@@ -57,7 +57,11 @@ function gates.get(id)
     local text = redis.call("HGET", GATES, id)
     local state = text and cjson.decode(text) or { used = 0, queued = 0, lanes = 0 }
     local name = string.match(id, "^[^=]*")
-    gate = { id = id, name = name, state = state, text = text, used = state.used, queued = state.queued, expired = 0 }
+    gate = {
+      id = id, name = name, state = state, text = text, used = state.used, queued = state.queued, expired = 0,
+      limit = nil, declared = nil, size = nil, rate = nil,
+    }
+    space.budget = space.budget - 1
     gates.configure(gate)
     cache[id] = gate
   end
@@ -158,6 +162,23 @@ local function is_worth_keeping(gate)
   return matters_until > now
 end
 
+local function has_more_than_counts(state)
+  for field in pairs(state) do
+    if field ~= "used" and field ~= "queued" and field ~= "lanes" then
+      return true
+    end
+  end
+  return false
+end
+
+-- cjson formats every number as a float, which takes most of its time.
+local function encode(state)
+  if state.used % 1 ~= 0 or has_more_than_counts(state) then
+    return cjson.encode(state)
+  end
+  return string.format('{"used":%d,"queued":%d,"lanes":%d}', state.used, state.queued, state.lanes)
+end
+
 space.on_commit("gates", function()
   local saved, deleted, backlogs, cleared = {}, {}, {}, {}
   for id, gate in pairs(cache) do
@@ -168,11 +189,11 @@ space.on_commit("gates", function()
     if state.queued ~= gate.queued then
       counts.add("backlog " .. gate.name, state.queued - gate.queued)
       local list = space.slot(state.queued > 0 and backlogs or cleared, gate.name)
-      list[#list + 1] = state.queued > 0 and state.queued or nil
+      list[#list + 1] = state.queued > 0 and space.digits(state.queued) or nil
       list[#list + 1] = id
     end
     if is_worth_keeping(gate) then
-      local text = cjson.encode(state)
+      local text = encode(state)
       if text ~= gate.text then
         saved[#saved + 1] = id
         saved[#saved + 1] = text
@@ -182,12 +203,16 @@ space.on_commit("gates", function()
       end
     elseif gate.text then
       deleted[#deleted + 1] = id
-      rates.forget(gate)
+      if state.last then
+        rates.forget(gate)
+      end
       if state.timer then
         timers.clear("gate " .. id)
       end
     end
-    rates.trim(gate)
+    if gate.expired > 0 then
+      rates.trim(gate)
+    end
   end
   space.bulk("HSET", GATES, saved)
   space.bulk("HDEL", GATES, deleted)

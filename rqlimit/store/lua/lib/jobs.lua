@@ -16,7 +16,7 @@ local byte, find, sub = string.byte, string.find, string.sub
 
 local headers = {} -- by text
 local known = {} -- by id; false for a job that is gone
-local changed = {} -- ids to write
+local changed, deleted = {}, {} -- ids to write
 local jobs = { key = JOBS }
 
 -- The fields that scripts compute with. One of another type would abort a script halfway, at every try.
@@ -63,8 +63,44 @@ function jobs.parse(id, record)
   local newline = record and find(record, "\n", 1, true)
   local text = newline and sub(record, 1, newline)
   local header = text and (headers[text] or jobs.header(text))
-  return header and { id = id, header = header, text = text, payload = sub(record, newline + 1) } or nil
+  return header and {
+    id = id, header = header, text = text, payload = sub(record, newline + 1),
+    worker = nil, grant = nil, -- Room for claims.lua. A table that grows is built again.
+  } or nil
 end
+
+-- jobs.delete for ids[first..last], which have no large arguments and no errors. Flush before reading again.
+function jobs.delete_plain(ids, first, last)
+  local count = #deleted - first + 1
+  for index = first, last do
+    deleted[count + index] = ids[index]
+  end
+end
+
+function jobs.id_of(entry)
+  return byte(entry) == TICKET_MARK and sub(entry, TICKET_LENGTH + 1) or entry
+end
+
+function jobs.flush()
+  local saved = {}
+  for index = 1, #changed do
+    local id = changed[index]
+    local job = known[id]
+    if job then
+      saved[#saved + 1] = id
+      saved[#saved + 1] = job.text .. job.payload
+    else
+      deleted[#deleted + 1] = id
+    end
+  end
+  space.bulk("HSET", JOBS, saved)
+  space.bulk("HDEL", JOBS, deleted)
+  changed, deleted = {}, {}
+end
+
+space.on_commit("jobs", jobs.flush)
+
+-- Loaded on demand: a job with no limits or options needs nothing below.
 
 function jobs.get(id)
   if known[id] == nil then
@@ -121,14 +157,6 @@ function jobs.delete(job)
   end
 end
 
--- jobs.delete for ids[first..last], which have no large arguments and no errors.
-function jobs.delete_plain(ids, first, last)
-  redis.call("HDEL", JOBS, unpack(ids, first, last))
-  for index = first, next(known) and last or 0 do
-    known[ids[index]] = false
-  end
-end
-
 -- Sorted sets break ties by member. Jobs given the same `at=` would tie, so each has a ticket before its id.
 function jobs.ticket(place)
   return string.format("%c%014x", TICKET_MARK, place)
@@ -137,28 +165,5 @@ end
 function jobs.entry(job)
   return (job.header.ticket or "") .. job.id
 end
-
-function jobs.id_of(entry)
-  return byte(entry) == TICKET_MARK and sub(entry, TICKET_LENGTH + 1) or entry
-end
-
-function jobs.flush()
-  local saved, deleted = {}, {}
-  for index = 1, #changed do
-    local id = changed[index]
-    local job = known[id]
-    if job then
-      saved[#saved + 1] = id
-      saved[#saved + 1] = job.text .. job.payload
-    else
-      deleted[#deleted + 1] = id
-    end
-  end
-  space.bulk("HSET", JOBS, saved)
-  space.bulk("HDEL", JOBS, deleted)
-  changed = {}
-end
-
-space.on_commit("jobs", jobs.flush)
 
 return jobs

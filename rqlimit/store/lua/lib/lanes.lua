@@ -31,12 +31,6 @@ function lanes.of(header)
   return by_header[header]
 end
 
--- The lane in which a running job that gave up its slots waits to get them back.
-function lanes.resuming(header, worker)
-  local group = header.group and "|~" .. header.group or ""
-  return tree.lane(header.queue .. "/~" .. worker .. "|" .. RESUMING_PRIORITY .. "|" .. group)
-end
-
 function lanes.is_resuming(lane)
   return lane.priority == RESUMING_PRIORITY
 end
@@ -49,16 +43,6 @@ function lanes.score(lane, head, turn)
   end
   local interval = aging * 1000
   return (math.floor(head / interval) - lane.priority) * interval + turn % interval
-end
-
-local function turn_of(lane, score)
-  local aging = queues.get(lane.queue).aging
-  return space.counter - (space.counter - score) % (aging and aging * 1000 or STRICT)
-end
-
--- A score that means the same in every queue, with or without ageing.
-function lanes.rank(lane, score)
-  return turn_of(lane, score) - lane.priority * STRICT
 end
 
 local function head_of(lane)
@@ -77,7 +61,9 @@ local function count_jobs(lane, change)
 end
 
 local function count_lane(lane, change)
-  tree.remember_path(lane, change > 0)
+  if lane.parent then
+    tree.remember_path(lane, change > 0)
+  end
   for _, gate in ipairs(lane.path) do
     gate.state.lanes = gate.state.lanes + change
     if change < 0 and gate.state.oversize then
@@ -94,26 +80,6 @@ local function set_head(lane, place)
   if not place then
     count_lane(lane, -1)
   end
-end
-
-function lanes.drop_holds(lane)
-  for _, gate in ipairs(lane.path) do
-    if gate.state.hold and gate.state.hold.lane == lane.id then
-      gates.drop_hold(gate)
-    end
-  end
-end
-
--- File a lane afresh, keeping its turn: what was decided about it or its old head no longer stands.
-function lanes.refile(lane, with_new_turn)
-  local score, head = tree.lift(lane), head_of(lane)
-  local turn = score and not with_new_turn and turn_of(lane, score) or space.next_turn()
-  tree.move(lane, head and lanes.score(lane, head, turn))
-  lanes.drop_holds(lane)
-  for _, gate in ipairs(lane.path) do
-    gates.open(gate)
-  end
-  queues.stir(lane.queue)
 end
 
 -- Add jobs, given as place, entry, place, entry, ... with the earliest first.
@@ -137,6 +103,76 @@ function lanes.push(lane, rows, batch)
   end
 end
 
+-- A lane's first `count` records and ids, and the entries and places of one job more.
+function lanes.peek(lane, count)
+  local rows, ids, id_of = redis.call("ZRANGE", lane.key, "0", space.digits(count), "WITHSCORES"), {}, jobs.id_of
+  for index = 1, math.min(count, #rows / 2) do
+    ids[index] = id_of(rows[2 * index - 1])
+  end
+  return space.bulk("HMGET", jobs.key, ids), ids, rows
+end
+
+-- The first `count` jobs of a lane that is not parked have started. The lane now has this head and score.
+function lanes.advance(lane, count, head, score)
+  redis.call("ZREMRANGEBYRANK", lane.key, "0", space.digits(count - 1))
+  count_jobs(lane, -count)
+  set_head(lane, head)
+  tree.move(lane, head and space.digits(score))
+end
+
+space.on_commit("lanes", function()
+  local alive, gone = {}, {}
+  for lane in pairs(moved) do
+    local list = space.slot(lane.head and alive or gone, lane.queue)
+    list[#list + 1] = lane.head and space.digits(lane.head) or nil
+    list[#list + 1] = lane.id
+  end
+  for queue, list in pairs(alive) do
+    space.bulk("ZADD", space.prefix .. "lanes:" .. queue, list)
+  end
+  for queue, list in pairs(gone) do
+    space.bulk("ZREM", space.prefix .. "lanes:" .. queue, list)
+  end
+end)
+
+-- Loaded on demand: a job with no limits or options needs nothing below.
+
+-- The lane in which a running job that gave up its slots waits to get them back.
+function lanes.resuming(header, worker)
+  local group = header.group and "|~" .. header.group or ""
+  return tree.lane(header.queue .. "/~" .. worker .. "|" .. RESUMING_PRIORITY .. "|" .. group)
+end
+
+local function turn_of(lane, score)
+  local aging = queues.get(lane.queue).aging
+  return space.counter - (space.counter - score) % (aging and aging * 1000 or STRICT)
+end
+
+-- A score that means the same in every queue, with or without ageing.
+function lanes.rank(lane, score)
+  return turn_of(lane, score) - lane.priority * STRICT
+end
+
+function lanes.drop_holds(lane)
+  for _, gate in ipairs(lane.path) do
+    if gate.state.hold and gate.state.hold.lane == lane.id then
+      gates.drop_hold(gate)
+    end
+  end
+end
+
+-- File a lane afresh, keeping its turn: what was decided about it or its old head no longer stands.
+function lanes.refile(lane, with_new_turn)
+  local score, head = tree.lift(lane), head_of(lane)
+  local turn = score and not with_new_turn and turn_of(lane, score) or space.next_turn()
+  tree.move(lane, head and lanes.score(lane, head, turn))
+  lanes.drop_holds(lane)
+  for _, gate in ipairs(lane.path) do
+    gates.open(gate)
+  end
+  queues.stir(lane.queue)
+end
+
 function lanes.add(job, place)
   lanes.push(lanes.of(job.header), { space.digits(place), jobs.entry(job) }, job.header.batch)
 end
@@ -156,23 +192,6 @@ function lanes.remove(lane, entry)
   return place
 end
 
--- A lane's first `count` records and ids, and the entries and places of one job more.
-function lanes.peek(lane, count)
-  local rows, ids, id_of = redis.call("ZRANGE", lane.key, "0", space.digits(count), "WITHSCORES"), {}, jobs.id_of
-  for index = 1, math.min(count, #rows / 2) do
-    ids[index] = id_of(rows[2 * index - 1])
-  end
-  return space.bulk("HMGET", jobs.key, ids), ids, rows
-end
-
--- The first `count` jobs of a lane that is not parked have started. The lane now has this head and score.
-function lanes.advance(lane, count, head, score)
-  redis.call("ZREMRANGEBYRANK", lane.key, "0", space.digits(count - 1))
-  count_jobs(lane, -count)
-  set_head(lane, head)
-  tree.move(lane, head and space.digits(score))
-end
-
 -- Set a lane aside until its gate is resized, because its head costs more than the gate's whole size.
 function lanes.set_aside(lane, gate)
   gate.state.oversize = true
@@ -180,20 +199,5 @@ function lanes.set_aside(lane, gate)
   lanes.drop_holds(lane)
   tree.move(lane, nil)
 end
-
-space.on_commit("lanes", function()
-  local alive, gone = {}, {}
-  for lane in pairs(moved) do
-    local list = space.slot(lane.head and alive or gone, lane.queue)
-    list[#list + 1] = lane.head and space.digits(lane.head) or nil
-    list[#list + 1] = lane.id
-  end
-  for queue, list in pairs(alive) do
-    space.bulk("ZADD", space.prefix .. "lanes:" .. queue, list)
-  end
-  for queue, list in pairs(gone) do
-    space.bulk("ZREM", space.prefix .. "lanes:" .. queue, list)
-  end
-end)
 
 return lanes

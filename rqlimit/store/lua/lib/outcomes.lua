@@ -16,6 +16,49 @@ local labels = {}
 local is_watched -- whether anybody waits for any job; nil until it matters
 local outcomes = { prefix = OUTCOME }
 
+-- What jobs with one header have in common, worked out once.
+local function label_of(header)
+  local label = {
+    text = string.format("%d %s %s %s\n", header.attempt + 1, space.now_text, header.queue, header.task),
+    ttl = header.result_ttl > 0 and space.digits(header.result_ttl),
+    has_ties = next(header.kept) or header.unique or header.merge or header.expires_at or header.stray
+      or header.updates,
+  }
+  labels[header] = label
+  return label
+end
+
+local function record(group, id, code, outcome, ttl)
+  local is_stored = group and groups.record(group, id, code, outcome)
+  if ttl and not is_stored then
+    redis.call("SET", OUTCOME .. id, outcome, "PX", ttl)
+  end
+  if is_watched == nil then
+    is_watched = redis.call("EXISTS", space.prefix .. "watchers") == 1
+  end
+  if is_watched then
+    watchers.publish(id, outcome)
+  end
+end
+
+-- Whether a running job leaves nothing behind but its record, its slots and its place in a group.
+function outcomes.is_plain(header)
+  local label = labels[header] or label_of(header)
+  return not (label.has_ties or header.errors or header.big or header.batch or header.away)
+end
+
+-- outcomes.conclude for the successes of the plain jobs ids[first..last], which have this header.
+function outcomes.succeed_all(header, ids, results, first, last)
+  local label, group = labels[header] or label_of(header), header.group
+  local start, ttl = "s" .. label.text, label.ttl
+  jobs.delete_plain(ids, first, last)
+  for index = first, last do
+    record(group, ids[index], "s", start .. results[index], ttl)
+  end
+end
+
+-- Loaded on demand: a job with no limits or options needs nothing below.
+
 -- An error of rqlimit's own, in the form in which workers report exceptions.
 function outcomes.error(type_name, message)
   local bases = { "rqlimit._errors." .. type_name, "rqlimit._errors.RqlimitError", "builtins.Exception" }
@@ -58,18 +101,6 @@ local function let_go(job)
   end
 end
 
--- What jobs with one header have in common, worked out once.
-local function label_of(header)
-  local label = {
-    text = string.format("%d %s %s %s\n", header.attempt + 1, space.now_text, header.queue, header.task),
-    ttl = header.result_ttl > 0 and space.digits(header.result_ttl),
-    has_ties = next(header.kept) or header.unique or header.merge or header.expires_at or header.stray
-      or header.updates,
-  }
-  labels[header] = label
-  return label
-end
-
 local function keep_failed(job, outcome, error_json)
   outcomes.log_error(job, error_json)
   jobs.save(job, { failed = space.now, errors = true, kept = false })
@@ -78,19 +109,6 @@ local function keep_failed(job, outcome, error_json)
   redis.call("SADD", space.prefix .. "failed-queues", job.header.queue)
   if job.header.failed_ttl then
     timers.set("forget " .. job.id, space.now + job.header.failed_ttl)
-  end
-end
-
-local function record(group, id, code, outcome, ttl)
-  local is_stored = group and groups.record(group, id, code, outcome)
-  if ttl and not is_stored then
-    redis.call("SET", OUTCOME .. id, outcome, "PX", ttl)
-  end
-  if is_watched == nil then
-    is_watched = redis.call("EXISTS", space.prefix .. "watchers") == 1
-  end
-  if is_watched then
-    watchers.publish(id, outcome)
   end
 end
 
@@ -108,22 +126,6 @@ function outcomes.conclude(job, code, body)
     jobs.delete(job)
   end
   record(header.group, id, code, outcome, code ~= "f" and label.ttl)
-end
-
--- Whether a running job leaves nothing behind but its record, its slots and its place in a group.
-function outcomes.is_plain(header)
-  local label = labels[header] or label_of(header)
-  return not (label.has_ties or header.errors or header.big or header.batch or header.away)
-end
-
--- outcomes.conclude for the successes of the plain jobs ids[first..last], which have this header.
-function outcomes.succeed_all(header, ids, results, first, last)
-  local label, group = labels[header] or label_of(header), header.group
-  local start, ttl = "s" .. label.text, label.ttl
-  jobs.delete_plain(ids, first, last)
-  for index = first, last do
-    record(group, ids[index], "s", start .. results[index], ttl)
-  end
 end
 
 function outcomes.fail(job, type_name, message)

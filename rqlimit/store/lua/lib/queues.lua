@@ -20,23 +20,6 @@ function queues.get(name)
   return cache[name]
 end
 
-function queues.save(name)
-  if next(cache[name]) then
-    redis.call("HSET", QUEUES, name, cjson.encode(cache[name]))
-  else
-    redis.call("HDEL", QUEUES, name)
-  end
-end
-
-function queues.count_side_lane(name, tree, change)
-  local queue = queues.get(name)
-  local trees = queue.trees or {}
-  local lanes = (trees[tree] or 0) + change
-  trees[tree] = lanes > 0 and lanes or nil
-  queue.trees = next(trees) and trees or nil
-  queues.save(name)
-end
-
 -- How many more jobs may start. Jobs that are resuming go first, even in a paused queue.
 function queues.room(name, resuming)
   local queue = queues.get(name)
@@ -77,5 +60,24 @@ space.on_commit("queues", function()
     end
   end
 end)
+
+-- Loaded on demand: a job with no limits or options needs nothing below.
+
+function queues.save(name)
+  if next(cache[name]) then
+    redis.call("HSET", QUEUES, name, cjson.encode(cache[name]))
+  else
+    redis.call("HDEL", QUEUES, name)
+  end
+end
+
+function queues.count_side_lane(name, tree, change)
+  local queue = queues.get(name)
+  local trees = queue.trees or {}
+  local lanes = (trees[tree] or 0) + change
+  trees[tree] = lanes > 0 and lanes or nil
+  queue.trees = next(trees) and trees or nil
+  queues.save(name)
+end
 
 return queues

@@ -83,9 +83,7 @@ function rates.forget(gate)
 end
 
 function rates.trim(gate)
-  if gate.expired > 0 then
-    redis.call("LTRIM", buckets_key(gate), gate.expired, "-1")
-  end
+  redis.call("LTRIM", buckets_key(gate), space.digits(gate.expired), "-1")
 end
 
 -- Until when an idle gate's state still matters.
@@ -132,7 +130,7 @@ end
 local function add_to_window(gate, cost)
   local state, width = gate.state, gate.window / BUCKETS
   if state.last and math.floor(state.last / width) ~= math.floor(now / width) then
-    redis.call("RPUSH", buckets_key(gate), state.last .. " " .. state.fresh)
+    redis.call("RPUSH", buckets_key(gate), space.digits(state.last) .. " " .. state.fresh)
     state.oldest, state.fresh = state.oldest or state.last, 0
   end
   state.last = now

@@ -1,6 +1,7 @@
 -- Successes, the commonest report. Neighbours that have one header are concluded together.
 
 local space = require("space")
+local jobs = require("jobs")
 local outcomes = require("outcomes")
 local claims = require("claims")
 
@@ -29,7 +30,7 @@ function successes.apply(worker, at, has_cancels)
       last = outcomes.is_plain(job.header) and last_alike(texts, first, job.text) or first
       claims.release(job, last - first + 1)
     end
-    if last > first then
+    if job and not has_cancels and outcomes.is_plain(job.header) then -- An ordered gate has made it not so.
       outcomes.succeed_all(job.header, ids, results, first, last)
     elseif job and not (has_cancels and claims.finish(job)) then
       outcomes.conclude(job, "s", results[first])
@@ -37,6 +38,7 @@ function successes.apply(worker, at, has_cancels)
     first = last + 1
   end
   space.bulk("HDEL", held, ids)
+  jobs.flush()
 end
 
 return successes
