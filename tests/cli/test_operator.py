@@ -105,7 +105,8 @@ def test_why_estimates_a_start_under_a_rate_and_tells_of_pauses(project, tasks):
     cli("limit", "resume", "calls")
     cli("queue", "resume", "default")
     assert kinds(jobs[3]) == ["rate"]
-    assert "unknown-task" in kinds(tasks.app.task(name="new")(lambda: None).enqueue())
+    stray = tasks.app.task(name="new")(lambda: None).enqueue()
+    wait_until(lambda: "unknown-task" in kinds(stray), "the worker to hand the job back")
     cli("limit", "set", "calls", 10**9)
     jobs[3].result(30)
     cli("limit", "reset", "calls")

@@ -72,7 +72,7 @@ function claims.release(job, count)
   end
 end
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 -- A claim that cannot be read must still end, or its lease never would. The job's record stands in for it.
 function claims.salvage(id)

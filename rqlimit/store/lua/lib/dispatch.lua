@@ -111,7 +111,7 @@ function dispatch.claim(worker, queue, want, fresh)
   return count
 end
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 function dispatch.fail_corrupt(lane, entry)
   lanes.remove(lane, entry)

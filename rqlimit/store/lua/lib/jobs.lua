@@ -100,7 +100,7 @@ end
 
 space.on_commit("jobs", jobs.flush)
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 function jobs.get(id)
   if known[id] == nil then

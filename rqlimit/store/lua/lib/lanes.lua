@@ -135,7 +135,7 @@ space.on_commit("lanes", function()
   end
 end)
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 -- The lane in which a running job that gave up its slots waits to get them back.
 function lanes.resuming(header, worker)

@@ -57,7 +57,7 @@ function outcomes.succeed_all(header, ids, results, first, last)
   end
 end
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 -- An error of rqlimit's own, in the form in which workers report exceptions.
 function outcomes.error(type_name, message)

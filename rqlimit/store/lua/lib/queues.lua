@@ -61,7 +61,7 @@ space.on_commit("queues", function()
   end
 end)
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 function queues.save(name)
   if next(cache[name]) then

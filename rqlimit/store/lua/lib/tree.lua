@@ -86,7 +86,7 @@ function tree.best_lane(tree_name)
   end
 end
 
--- Loaded on demand: a job with no limits or options needs nothing below.
+-- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 local function best_of(key)
   local best = redis.call("ZRANGE", key, "0", "0", "WITHSCORES")
