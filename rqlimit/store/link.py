@@ -1,6 +1,6 @@
 """One connection to one server.
 
-redis-py opens the socket (name lookup, keepalive, TLS) and hiredis parses what arrives. The socket itself
+redis-py opens TLS and Unix sockets, and hiredis parses what arrives. The socket itself
 is non-blocking and belongs to no event loop, so it can be closed at any time: after its loop has been
 closed, in a forked child, or at exit. An asyncio transport can do none of those cleanly.
 """
@@ -24,9 +24,8 @@ from rqlimit.store.request import Argument
 Command: TypeAlias = tuple[Argument, ...]
 pack = cast(Callable[[Command], bytes], hiredis.pack_command)  # Its own stub allows just one argument.
 
-_CHUNK_BYTES = (
-    64 * 1024
-)  # More than a TLS record, so that no decrypted bytes wait where poll cannot see them.
+# More than a TLS record, so that no decrypted bytes wait where poll cannot see them.
+_CHUNK_BYTES = 64 * 1024
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # Neither holds a descriptor.
 
@@ -80,28 +79,14 @@ class Link:
     @classmethod
     def open(cls, address: Address, node: Node, timeout_seconds: float) -> Link:
         """Connect, and say nothing yet. Raises Failure or Rejection."""
-        import redis  # Takes about 200 ms, which `import rqlimit` should not.
-
-        settings: dict[str, Any] = {
-            "protocol": 2,
-            "socket_timeout": timeout_seconds,
-            "socket_connect_timeout": timeout_seconds,
-            # The route logs in, so that error replies are judged in one place.
-            "redis_connect_func": lambda connection: None,
-        }
-        factory: Any = redis.UnixDomainSocketConnection
-        if node.port is None:
-            settings.update(path=node.host)
-        else:
-            factory = redis.SSLConnection if address.tls else redis.Connection
-            settings.update(address.tls_options, host=node.host, port=node.port, socket_keepalive=True)
-        connection = factory(**settings)
         try:
-            connection.connect()
-        except (redis.RedisError, OSError) as error:
-            raise _why_not_connected(error.__context__ or error, node) from None
-        sock, connection._sock = connection._sock, None
-        return cls(sock, node)
+            if node.port is not None and not address.tls:
+                sock = socket.create_connection((node.host, node.port), timeout_seconds)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return cls(sock, node)
+            return cls(_open_through_driver(address, node, timeout_seconds), node)
+        except (OSError, UnicodeError) as error:  # The second is for a host name that cannot exist.
+            raise _why_not_connected(error, node) from None
 
     def close(self) -> None:
         # Without shutdown(), which would end the connection for a parent process too.
@@ -193,6 +178,32 @@ def _closing_when_dropped(kind: type) -> type:
     has stopped by the time that a program's own atexit handler enqueues a job.
     """
     return type(kind.__name__, (kind,), {"__slots__": (), "__del__": lambda sock: sock.close()})
+
+
+def _open_through_driver(address: Address, node: Node, timeout_seconds: float) -> socket.socket:
+    import redis  # It takes longer than all of a short command, so plain TCP does without.
+
+    settings: dict[str, Any] = {
+        "protocol": 2,
+        "socket_timeout": timeout_seconds,
+        "socket_connect_timeout": timeout_seconds,
+        # The route logs in, so that error replies are judged in one place.
+        "redis_connect_func": lambda connection: None,
+    }
+    factory: Any = redis.UnixDomainSocketConnection
+    if node.port is None:
+        settings.update(path=node.host)
+    else:
+        factory = redis.SSLConnection
+        settings.update(address.tls_options, host=node.host, port=node.port)
+    connection = factory(**settings)
+    try:
+        connection.connect()
+    except (redis.RedisError, OSError) as error:
+        raise _why_not_connected(error.__context__ or error, node) from None
+    sock: socket.socket
+    sock, connection._sock = connection._sock, None
+    return sock
 
 
 def _why_not_connected(cause: BaseException, node: Node) -> Exception:

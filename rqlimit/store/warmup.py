@@ -4,5 +4,5 @@ import importlib
 
 
 def load_driver() -> None:
-    """Do now what the first connection otherwise would. On a busy machine it takes seconds."""
+    """Do now what a first TLS or Unix connection otherwise would. On a busy machine it takes seconds."""
     importlib.import_module("redis")
