@@ -181,8 +181,16 @@ def over_slow_link(trial: Trial, meter: Meter, jobs: int) -> None:
     noops(100, trial, meter, jobs)
 
 
-def busy_workers(jobs: int, trial: Trial, meter: Meter, count: int) -> None:
+def _start_joined_workers(trial: Trial, count: int) -> None:
+    """Many workers on few cores take seconds to start, which is not what is being measured."""
     trial.start_idle_workers(__name__, 10, count)
+    while len(rqlimit.app.status().workers) < count:
+        time.sleep(0.2)
+    time.sleep(0.5)
+
+
+def busy_workers(jobs: int, trial: Trial, meter: Meter, count: int) -> None:
+    _start_joined_workers(trial, count)
     with meter.running(trial, jobs):
         fill(map(noop.prepare, range(jobs)))
         trial.notes(jobs)
@@ -190,7 +198,7 @@ def busy_workers(jobs: int, trial: Trial, meter: Meter, count: int) -> None:
 
 def wake_ups(jobs: int, trial: Trial, meter: Meter, count: int) -> None:
     """If one job woke every worker, Redis's CPU per job would grow with their number."""
-    trial.start_idle_workers(__name__, 10, count)
+    _start_joined_workers(trial, count)
     with meter.running(trial, jobs):
         for value in range(jobs):
             noop.enqueue(value).result(timeout=30)
@@ -246,5 +254,5 @@ def _rqlimit(command: str) -> None:
     done = subprocess.run(
         [program, *command.split()], cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True
     )
-    if done.returncode:
+    if done.returncode and not (command == "doctor" and done.stdout):  # It finds that there is no worker.
         raise TrialFailed(f"`rqlimit {command}` exited with {done.returncode}\n{done.stdout}{done.stderr}")

@@ -201,9 +201,8 @@ def _open_through_driver(address: Address, node: Node, timeout_seconds: float) -
         connection.connect()
     except (redis.RedisError, OSError) as error:
         raise _why_not_connected(error.__context__ or error, node) from None
-    sock: socket.socket
     sock, connection._sock = connection._sock, None
-    return sock
+    return cast(socket.socket, sock)
 
 
 def _why_not_connected(cause: BaseException, node: Node) -> Exception:

@@ -23,7 +23,7 @@ from rqlimit.store.text import split_gate, unquote
 Submission: TypeAlias = tuple[str, bytes, bytes, bytes]
 """A job's id, its header, its encoded Placing, and its arguments."""
 
-MOST_WEIGHT = 1000
+MOST_WEIGHT = 600
 
 
 class Merge(msgspec.Struct, omit_defaults=True):
