@@ -23,7 +23,7 @@ services:
         redis:
           condition: service_healthy
     command: [rqlimit, worker, --concurrency, "10", --health-port, "8081"]
-    stop_grace_period: 35s # Longer than the worker's --grace of 25s.
+    stop_grace_period: 45s # The --grace of 25s, and then the stop hooks.
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8081/ready')"]
       interval: 10s

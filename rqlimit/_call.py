@@ -64,7 +64,6 @@ class Template:
     ) -> None:
         self.definition = definition
         self.options = options
-        self.membership = membership
         self.group = membership.group if membership and not membership.is_final else ""
         queue, job_id = options.get("queue"), options.get("job_id")
         self.job_id = None if job_id is None else checked_name(job_id, "job_id")
@@ -99,7 +98,7 @@ class Template:
         if len(call.payload) > LARGEST_INLINE_PAYLOAD:
             header = replace(header, big=True)
         if self._fair_key:
-            header = replace(header, fair=_fair(self._fair_key(call.args, call.kwargs)))
+            header = replace(header, fair=_fair(self._fair_key(*call.arguments())))
         if trace := self.definition.app.hooks.trace:
             header = replace(header, trace=trace(self.definition, header))
         if call.oversize or self._varies:
@@ -165,9 +164,9 @@ class Template:
         if self._random_delay:
             placing.delay = math.ceil(self._random_delay.sample() * 1000)
         if self._is_digested:
-            placing.unique = f"{self.header.task}#{self.definition.signature.digest(call.args, call.kwargs)}"
+            placing.unique = f"{self.header.task}#{self.definition.signature.digest(*call.arguments())}"
         if mode := self.options.get("coalesce"):
-            key = quote_key(key_text(self._merge_key(call.args, call.kwargs))) if self._merge_key else ""
+            key = quote_key(key_text(self._merge_key(*call.arguments()))) if self._merge_key else ""
             scope = f"{self.header.group}|{self.header.task}|{mode.kind}|{key}"
             placing.merge = Merge(mode.kind, scope, mode.period_ms, mode.max_wait_ms)
         return placing
@@ -180,13 +179,11 @@ class ArgumentName(str):
 class Call(Generic[R_co]):
     """A task with its arguments, checked and packed, as `prepare` gives it. Each enqueue makes a new job."""
 
-    __slots__ = ("args", "gates", "kwargs", "oversize", "payload", "template")
+    __slots__ = ("gates", "oversize", "payload", "template")
 
     def __init__(self, template: Template, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         definition = template.definition
         self.template = template
-        self.args = args
-        self.kwargs = kwargs
         self.payload = definition.signature.pack_call(args, kwargs, definition.app.max_bytes)
         self.gates, self.oversize = definition.gates(args, kwargs) if definition.tolls else _NO_GATES
 
@@ -196,6 +193,10 @@ class Call(Generic[R_co]):
             setattr(call, name, getattr(self, name))
         call.template = self.template.using(options)
         return call
+
+    def arguments(self) -> tuple[Sequence[Any], dict[str, Any]]:
+        """As they were when it was prepared. The caller may have changed its own objects since."""
+        return self.template.definition.signature.unpack_call(self.payload)
 
     def enqueue(self) -> Job[R_co]:
         template = self.template

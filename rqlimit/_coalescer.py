@@ -39,9 +39,17 @@ class Coalescer(Generic[T, R]):
             if line and not loop.is_closed():
                 sender = loop.create_task(self._serve(loop, line))
                 self._senders.add(sender)
-                sender.add_done_callback(self._senders.discard)
+                sender.add_done_callback(lambda _: self._dissolve(sender, line))
             else:
                 del self._lines[loop]
+
+    def _dissolve(self, sender: asyncio.Task[None], line: deque[tuple[T, asyncio.Future[R]]]) -> None:
+        """A sender that is cancelled before its first step never reaches its own `finally`."""
+        self._senders.discard(sender)
+        if self._lines.get(sender.get_loop()) is line:
+            del self._lines[sender.get_loop()]
+        for _, future in line:
+            future.cancel()
 
     async def _serve(self, loop: asyncio.AbstractEventLoop, line: deque[tuple[T, asyncio.Future[R]]]) -> None:
         taken: list[tuple[T, asyncio.Future[R]]] = []
@@ -65,5 +73,5 @@ class Coalescer(Generic[T, R]):
                     future.set_exception(error)
         finally:
             del self._lines[loop]
-            for _, future in (*taken, *line):
+            for _, future in taken:
                 future.cancel()

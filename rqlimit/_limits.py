@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from rqlimit._current import running
 from rqlimit._durations import Duration, describe, milliseconds
 from rqlimit._errors import ConfigurationError, InvalidArguments
-from rqlimit._ledger import checked_cost as checked_cost
+from rqlimit._ledger import checked_cost
 from rqlimit._permit import Permit
 from rqlimit.store import controls
 from rqlimit.store.controls import Declaration

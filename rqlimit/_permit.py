@@ -10,8 +10,7 @@ from rqlimit._current import refuse_deadlock, running
 from rqlimit._durations import Duration, describe, seconds
 from rqlimit._errors import AcquireTimeout, CostTooHigh, RqlimitError
 from rqlimit._flow import Flow, Wait, adrive, drive, send
-from rqlimit._ledger import Ledger as Ledger
-from rqlimit._ledger import lateness as lateness
+from rqlimit._ledger import Ledger
 from rqlimit._permit_desk import PermitDesk, Ticket
 from rqlimit.store import controls
 

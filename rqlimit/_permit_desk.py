@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from rqlimit._errors import LeaseLost
+from rqlimit._errors import LeaseLost, RedisRefused, RedisUnavailable
 from rqlimit._exchanger import Exchanger, background
 from rqlimit._flow import resolve
 from rqlimit._leases import LeaseKeeper
@@ -100,6 +100,12 @@ class PermitDesk:
         resolve(ticket.granted, token)
         resolve(ticket.answered, None)
 
+    def refuse(self, ticket: Ticket, error: Exception) -> None:
+        with self._lock:
+            self._waiting.pop(ticket.id, None)
+        ticket.granted.set_exception(error)
+        resolve(ticket.answered, None)
+
     def _call_clerk(self, method: Callable[[_Clerk], None]) -> None:
         if self._clerk:
             self._clerk.loop.call_soon_threadsafe(method, self._clerk)
@@ -107,19 +113,15 @@ class PermitDesk:
     def _serve(self) -> None:
         atexit.register(self._close)
         while True:
-            error = None
             try:
                 asyncio.run(self._hold_lease())
             except LeaseLost:
                 pass  # Those who wait ask again, under a new lease.
-            except Exception as raised:
-                error = raised
+            except Exception as error:
+                for ticket in list(self._waiting.values()):
+                    self.refuse(ticket, error)
             with self._lock:
                 self._new, self._reports = list(self._waiting.values()), []
-                for ticket in self._new if error else ():
-                    del self._waiting[ticket.id]
-                    ticket.granted.set_exception(error)
-                    resolve(ticket.answered, None)
                 if not self._waiting:
                     self._thread = None
                     atexit.unregister(self._close)
@@ -194,10 +196,14 @@ class _Clerk(Exchanger):
         tickets, reports = self._desk.take_news()
         self.take_reports(reports)
         for ticket in tickets:
-            if ticket.limit not in self._declared:
-                await self.store.arun(controls.declare(self.store, {ticket.limit: ticket.declaration}))
-                self._declared.add(ticket.limit)
-            self._ask(ticket)
+            try:
+                if ticket.limit not in self._declared:
+                    await self.store.arun(controls.declare(self.store, {ticket.limit: ticket.declaration}))
+                    self._declared.add(ticket.limit)
+            except (RedisUnavailable, RedisRefused) as error:
+                self._desk.refuse(ticket, error)  # It alone: other tickets hold slots under this lease.
+            else:
+                self._ask(ticket)
         if self._asked or self._held or reports:
             self._busy_at = time.monotonic()
         elif time.monotonic() > self._busy_at + _IDLE_SECONDS:

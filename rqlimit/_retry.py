@@ -55,7 +55,6 @@ class Retry:
                 'or a random delay such as Uniform(0, "5s").'
             )
         self.jitter = jitter
-        self.on = on
         self._wanted = _predicate(on)
 
     def delay_after(self, attempt: int, error: BaseException) -> float | None:

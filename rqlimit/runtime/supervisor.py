@@ -91,7 +91,8 @@ class Supervisor:
         return None if any(child.has_fresh_lease for child in claiming) else "the lease cannot be renewed"
 
     async def _keep_all_filled(self) -> None:
-        await asyncio.to_thread(load_driver)  # Before any child has a lease that this would use up.
+        # Only a child can tell whether the URL needs it, and by then this would use up the child's lease.
+        await asyncio.to_thread(load_driver)
         async with asyncio.TaskGroup() as tasks:
             for share in self._shares:
                 tasks.create_task(self._keep_filled(share, tasks))

@@ -1,7 +1,7 @@
 """One connection to one server.
 
-redis-py opens TLS and Unix sockets, and hiredis parses what arrives. The socket itself
-is non-blocking and belongs to no event loop, so it can be closed at any time: after its loop has been
+Plain TCP is opened here, TLS and Unix sockets by redis-py, and hiredis parses what arrives. The socket
+itself is non-blocking and belongs to no event loop, so it can be closed at any time: after its loop has been
 closed, in a forked child, or at exit. An asyncio transport can do none of those cleanly.
 """
 

@@ -59,7 +59,7 @@ class Placing(msgspec.Struct, omit_defaults=True):
 def weight(submission: Submission, previous_header: bytes) -> int:
     """A job's share of one call, out of MOST_WEIGHT: its bytes, and whether it can be added in bulk."""
     _, header, placing, payload = submission
-    is_in_bulk = not placing and header is previous_header
+    is_in_bulk = not placing and header == previous_header
     return (1 if is_in_bulk else 2 + (len(header) >> 4)) + (
         len(payload) >> 10
     )  # A header grows with its gates.

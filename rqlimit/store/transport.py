@@ -89,10 +89,6 @@ class Transport:
         """Drop the idle connections. The transport stays usable."""
         _close_pools(self._thread_pool, self._loop_pools)
 
-    async def aclose(self) -> None:
-        """Like `close`, which never blocks."""
-        self.close()
-
     def _loop_pool(self) -> LoopPool:
         loop = asyncio.get_running_loop()
         pool = self._loop_pools.get(id(loop))

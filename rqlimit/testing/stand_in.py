@@ -12,7 +12,8 @@ from rqlimit._app import app as default_app
 from rqlimit._current import CurrentJob, running
 from rqlimit._errors import RqlimitError
 from rqlimit._group import Group
-from rqlimit._limits import Rate, checked_cost
+from rqlimit._ledger import checked_cost
+from rqlimit._limits import Rate
 from rqlimit._task import Task
 
 

@@ -214,3 +214,26 @@ def test_two_functions_cannot_share_a_name(app):
     app.task(name="same")(first)
     with pytest.raises(rqlimit.ConfigurationError, match="both the task"):
         app.task(name="same")(second)
+
+
+@pytest.mark.parametrize(
+    "options", [{"unique": True}, {"coalesce": rqlimit.Debounce("1h", key=lambda query: query["page"])}]
+)
+def test_a_prepared_call_is_not_changed_by_its_caller_afterwards(app, options):
+    fetch = app.task(name="fetch", **options)(lambda query: None)
+    query, calls = {}, []
+    for page in (0, 1, 2, 1):
+        query["page"] = page
+        calls.append(fetch.prepare(query))
+    assert len(set(rqlimit.enqueue_many(calls))) == queued(app) == 3
+
+
+async def test_aenqueue_still_works_after_all_other_tasks_are_cancelled(add):
+    before = asyncio.all_tasks()
+    follower = asyncio.create_task(add.aenqueue(2))
+    await add.aenqueue(1)
+    for task in asyncio.all_tasks() - before:
+        task.cancel()
+    await asyncio.wait([follower])
+    await asyncio.wait_for(add.aenqueue(3), 30)
+    assert follower.cancelled()

@@ -8,6 +8,7 @@ import pytest
 
 import rqlimit
 from rqlimit import AcquireTimeout, Concurrency, Rate, Worker
+from rqlimit.store import controls
 from tests.support.workers import busiest_window, peak
 
 
@@ -126,3 +127,15 @@ def test_waiting_does_not_poll(own_server):
             pass
         calls = client.info("commandstats")["cmdstat_evalsha"]["calls"]
     assert calls <= 5 + 2 * (time.monotonic() - began)  # Each second, a renewal and the slow poll.
+
+
+@pytest.mark.real_redis
+def test_one_call_that_redis_refuses_does_not_cost_another_its_slot(app, monkeypatch):
+    def refuse(*_):
+        raise rqlimit.RedisRefused("no")
+
+    with Concurrency("slots", 1, app=app).acquire() as permit:
+        monkeypatch.setattr(controls, "declare", refuse)
+        with pytest.raises(rqlimit.RedisRefused), Rate("other", 1, app=app).acquire():
+            pass
+        assert not permit.lost

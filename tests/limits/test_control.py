@@ -215,3 +215,16 @@ async def test_aging_lets_old_work_rise_past_other_lanes(app, order):
     await Worker(app, concurrency=1, burst=True).arun()
     assert order.index("old") < order.index("new")
     assert order.index("urgent") < order.index("new")
+
+
+async def test_jobs_that_end_together_under_a_widened_ordered_limit_all_get_outcomes(app):
+    slots = Concurrency("hooks", 1, ordered=True)
+
+    @app.task(limits=[slots])
+    async def deliver(number):
+        return number
+
+    slots.set(3)
+    jobs = rqlimit.enqueue_many(map(deliver.prepare, range(7)))
+    async with Worker(app):
+        assert [await job.aresult(timeout=30) for job in jobs] == list(range(7))

@@ -201,10 +201,9 @@ def test_an_ordered_key_is_kept_through_a_retry(rig):
 def test_one_call_parks_a_bounded_number_of_lanes_and_asks_for_another(rig):
     rig.submit([rig.submission(gates={f"undeclared={key}": 1}) for key in range(1000)])
     [free] = rig.enqueue()
-    replies = [rig.exchange(10) for _ in range(3)]
+    replies = [rig.exchange(10) for _ in range(7)]  # A lane and its gate are two of a call's 300 steps.
     assert [(reply.wait_ms, reply.claims[:1]) for reply in replies] == [
-        (0, []),
-        (0, []),
+        *[(0, [])] * 6,
         (-1, [free.encode()]),
     ]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 PACKAGE = Path(__file__).parents[2] / "rqlimit"
 BASICS = {"_errors", "_names", "_durations"}
-ENTRIES = {"__init__", "__main__", "_public"}
+ENTRIES = {"__init__", "__main__", "_public", "_pytest_plugin"}
 LAYERS = {
     "store": 1,
     "runtime": 3,

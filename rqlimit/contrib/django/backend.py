@@ -58,7 +58,9 @@ class Backend(BaseTaskBackend):  # type: ignore[misc, unused-ignore]
 
         def send() -> None:
             call.enqueue()
-            records.amend(result, enqueued_at=records.moment(call.kwargs[records.ORDER]["enqueued_at"]))
+            records.amend(
+                result, enqueued_at=records.moment(call.arguments()[1][records.ORDER]["enqueued_at"])
+            )
             task_enqueued.send(type(self), task_result=result)
 
         if self.options.get("ENQUEUE_ON_COMMIT", True):

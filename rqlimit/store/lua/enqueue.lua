@@ -2,7 +2,7 @@
 --
 -- ARGV: sender, the sender's call number, the receipt's ttl in ms; then any number of runs of
 --       header, options, count, id, payload, id, payload, ...
--- Reply: id, code, detail, ... for each job that was not enqueued under its own id (see intake.lua).
+-- Reply: id, code, detail, ... for each job that was not enqueued under its own id (see intake.lua, placing.lua).
 -- Twice: the sender's receipt has the call's number and its reply, so a repeat adds nothing.
 
 local space = require("space")

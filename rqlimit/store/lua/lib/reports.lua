@@ -1,4 +1,5 @@
--- What a worker can say about its jobs. A report on a job that the worker does not hold changes nothing.
+-- What a worker can say about its jobs, apart from successes (see successes.lua).
+-- A report on a job that the worker does not hold changes nothing.
 
 local space = require("space")
 local counts = require("counts")

@@ -33,7 +33,10 @@ function successes.apply(worker, at, has_cancels)
     if job and not has_cancels and outcomes.is_plain(job.header) then -- An ordered gate has made it not so.
       outcomes.succeed_all(job.header, ids, results, first, last)
     elseif job and not (has_cancels and claims.finish(job)) then
-      outcomes.conclude(job, "s", results[first])
+      for index = first, last do
+        job.id = ids[index]
+        outcomes.conclude(job, "s", results[index])
+      end
     end
     first = last + 1
   end
