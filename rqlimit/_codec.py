@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
-from gc import get_referents
 from itertools import chain, islice
 from operator import length_hint
 from reprlib import repr as brief
@@ -111,7 +110,7 @@ def _write(parts: Sequence[Part], join: Callable[[list[Any]], Any], max_bytes: i
 def _plain_size(level: Sequence[Any], limit: int) -> int:
     """A lower bound on the size of values made only of msgpack's own types; else _NOT_PLAIN or _UNSURE.
 
-    It goes a level at a time, so that the loops over a large value all run in C. A level is measured before
+    It goes a level at a time, so that the loops over a large value's items run in C. A level is measured before
     it is listed, which bounds the work on a value that holds itself, or the same list a billion times.
     """
     size = depth = 0
@@ -134,17 +133,19 @@ def _plain_size(level: Sequence[Any], limit: int) -> int:
             if not kinds <= _PLAIN:
                 return _NOT_PLAIN
             size += sum(map(length_hint, level))
-            if dict in kinds and size <= limit:
-                dicts = level if len(kinds) == 1 else [value for value in level if type(value) is dict]
-                size += sum(map(length_hint, chain.from_iterable(dicts)))
             nested = None if kinds <= SCALARS else level
         if not nested:
             return size
         if size > limit or depth == _SHALLOW:
             return size if depth < 2 else _UNSURE
         depth += 1
-        # A list's items, and a dict's values and keys. It may leave out keys that are exactly `str`.
-        level = get_referents(*nested)
+        level = []
+        for value in nested:
+            if type(value) is dict:
+                level += value.values()
+            elif type(value) is not list:
+                continue
+            level += value
 
 
 class _TooLarge(Refusal):

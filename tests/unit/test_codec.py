@@ -226,3 +226,14 @@ def test_threads_never_mix_their_values():
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
+
+
+def test_the_attributes_of_an_object_are_checked_like_any_dict():
+    """From Python 3.13 such a dict borrows its values from the object, and hides them from the collector."""
+
+    class Holder:
+        def __init__(self):
+            self.pair = (1, 2)
+
+    holder = Holder()
+    assert unpack(pack([vars(holder)], "The value")) == [{"pair": (1, 2)}]
