@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import time
@@ -252,7 +253,12 @@ def commands(trial: Trial, jobs: int) -> Iterator[tuple[str, Callable[[], None]]
 def _rqlimit(command: str) -> None:
     program = Path(sys.executable).with_name("rqlimit")
     done = subprocess.run(
-        [program, *command.split()], cwd=ROOT, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        [program, *command.split()],
+        cwd=ROOT,
+        env=os.environ | {"RQLIMIT_TASKS": __name__},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
     )
     if done.returncode and not (command == "doctor" and done.stdout):  # It finds that there is no worker.
         raise TrialFailed(f"`rqlimit {command}` exited with {done.returncode}\n{done.stdout}{done.stderr}")
