@@ -17,6 +17,17 @@ local function last_alike(texts, first, header_text)
   return last
 end
 
+local function conclude_alike(job, ids, results, first, last)
+  claims.release(job, last - first + 1)
+  if outcomes.is_plain(job.header) then -- Releasing an ordered gate changes the header.
+    return outcomes.succeed_all(job.header, ids, results, first, last)
+  end
+  for index = first, last do
+    job.id = ids[index]
+    outcomes.conclude(job, "s", results[index])
+  end
+end
+
 -- The jobs are given as id, result, id, result, ... from ARGV[at] on.
 function successes.apply(worker, at, has_cancels)
   local ids, results, held = {}, {}, claims.key(worker)
@@ -28,15 +39,9 @@ function successes.apply(worker, at, has_cancels)
     local job, last = claims.parse(worker, ids[first], texts[first]), first
     if job and not has_cancels then
       last = outcomes.is_plain(job.header) and last_alike(texts, first, job.text) or first
-      claims.release(job, last - first + 1)
-    end
-    if job and not has_cancels and outcomes.is_plain(job.header) then -- An ordered gate has made it not so.
-      outcomes.succeed_all(job.header, ids, results, first, last)
-    elseif job and not (has_cancels and claims.finish(job)) then
-      for index = first, last do
-        job.id = ids[index]
-        outcomes.conclude(job, "s", results[index])
-      end
+      conclude_alike(job, ids, results, first, last)
+    elseif job and not claims.finish(job) then
+      outcomes.conclude(job, "s", results[first])
     end
     first = last + 1
   end
