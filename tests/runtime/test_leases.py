@@ -54,7 +54,7 @@ def delayed():
     )
     workers = [project.worker("--queue", queue, *LEASE) for queue in ("loop", "gil")]
     jobs = [tasks.block_the_loop.enqueue(), tasks.block_the_interpreter.enqueue()]
-    jobs.append(tasks.delayed.using(delay=6).enqueue())
+    jobs.append(tasks.delayed.using(delay=20).enqueue())  # Ten leases.
 
     assert [job.result(40) for job in jobs] == [None, False, None]
     assert sorted(event["event"] for event in project.events()) == ["delayed", "gil", "loop"]
