@@ -143,8 +143,8 @@ class Trial:
 
     def longest_script_ms(self) -> float:
         """The longest script since `SLOWLOG RESET`. The log starts at 1 ms, so this is never less."""
-        entries = self.redis.slowlog_get(-1)
-        scripts = (entry["duration"] for entry in entries if entry["command"].upper().startswith(b"EVAL"))
+        entries, forms = self.redis.slowlog_get(-1), (b"EVAL", b"FCALL")
+        scripts = (entry["duration"] for entry in entries if entry["command"].upper().startswith(forms))
         return float(max(scripts, default=1000) / 1000)
 
     def worker_processes(self) -> list[psutil.Process]:

@@ -35,6 +35,7 @@ class Exchanger(abc.ABC):
         self.in_flight: Exchange | None = None
         self.most_jobs = MOST_JOBS
         """How many one exchange may report, and claim. It is fewer for jobs that cost Redis more."""
+        self.lead_ms = 0
         self._number = 0
         self._is_due = True
         self._sleeper: asyncio.Future[None] | None = None
@@ -127,7 +128,7 @@ class Exchanger(abc.ABC):
         reports, successes = self.reports, self.successes
         if not reports and len(successes) <= 2 * self.most_jobs and self.success_bytes <= MOST_BYTES:
             self.successes, self.success_bytes = [], 0
-            return Exchange(self._number, want, plan, (), successes)
+            return Exchange(self._number, want, plan, (), successes, self.lead_ms)
         # A job's interim reports must not be overtaken by its success, so reports go first.
         reported = _how_many([body for _, body in reports[: self.most_jobs]])
         succeeded = (
@@ -137,7 +138,7 @@ class Exchanger(abc.ABC):
         )
         self.reports, self.successes = reports[reported:], successes[succeeded:]
         self.success_bytes -= sum(map(len, successes[1:succeeded:2]))
-        return Exchange(self._number, want, plan, reports[:reported], successes[:succeeded])
+        return Exchange(self._number, want, plan, reports[:reported], successes[:succeeded], self.lead_ms)
 
     async def _repeat(self, request: Exchange, error: Exception) -> Reply:
         self.note_trouble(error)

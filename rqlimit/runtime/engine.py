@@ -34,6 +34,7 @@ STOP_SECONDS = 2.0
 """How long a function may take to stop, before its process is given up."""
 OVERDUE_SECONDS = STOP_SECONDS + 3
 _MOST_PROFILES = 20_000
+_MOST_LEAD_MS = 100
 
 
 class Engine(Exchanger):
@@ -45,6 +46,7 @@ class Engine(Exchanger):
         self.slots = settings.concurrency
         self.runs: dict[str, Run] = {}
         self.round_trip = math.inf
+        self._last_round_trip = 0.0
         self.is_debugging = logs.is_debugging()
         self.jobs_started = 0
         self._most_jobs = settings.max_jobs or sys.maxsize
@@ -131,14 +133,15 @@ class Engine(Exchanger):
         return want, planner.strict if planner.is_strict or not want else await planner.plan(want)
 
     def accept(self, request: Exchange, reply: Reply, sent_at: float) -> None:
-        self.round_trip = min(self.round_trip, time.monotonic() - sent_at)
+        self._note_round_trip(time.monotonic() - sent_at)
         self.has_semaphore = bool(reply.has_semaphore)
         if self.has_semaphore and not self.may_hold_slots and self.runs:  # It was set while they ran.
             self._note_slots()
         claims = reply.claims if reply.state == b"ok" else self._reconcile(reply)
         before = len(self.runs)
         if claims:
-            self._start(claims, reply.first_token, Grant(reply.now_ms, reply.offset_ms, sent_at))
+            grant = Grant(reply.now_ms, reply.offset_ms, sent_at, request.lead_ms)
+            self._start(claims, reply.first_token, grant)
         for job_id in reply.cancels[::2]:
             if (run := self.runs.get(job_id.decode())) and len(run.items) < 2:
                 self.stop(run, Stop.CANCEL)
@@ -146,6 +149,12 @@ class Engine(Exchanger):
             self.is_hungry.set()
         if not self.is_claiming:
             self.has_changed.set()
+
+    def _note_round_trip(self, seconds: float) -> None:
+        """While replies are slow, have rates count jobs from when they will start. A late start costs a report."""
+        self.lead_ms = min(int(min(seconds, self._last_round_trip) * 1250), _MOST_LEAD_MS)
+        self._last_round_trip = seconds
+        self.round_trip = min(self.round_trip, seconds)
 
     def note_trouble(self, error: Exception | None) -> None:
         self.is_failing = error is not None

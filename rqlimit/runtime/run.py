@@ -37,6 +37,8 @@ class Grant(NamedTuple):
     now_ms: int
     offset_ms: int
     sent_at: float
+    lead_ms: int = 0
+    """How long after that its rates count it from."""
 
     def clock_ms(self) -> float:
         """The namespace's clock now. This machine's own may be wrong."""
@@ -230,7 +232,7 @@ class Run(CurrentJob):
             redate_after, void_after = self.profile.lateness
             late = time.monotonic() - self.grant.sent_at
             if late <= void_after + self.owner.round_trip:
-                if late > redate_after:
+                if late > redate_after + self.grant.lead_ms / 1000:
                     self.owner.post(report("redate", self.job_id))
                 return True
         self.has_returned = True

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from rqlimit.store.request import Operation, Request
+from rqlimit.store.request import Operation
 from rqlimit.store.store import Store
 from rqlimit.store.text import gate_id, quote
 
@@ -39,11 +39,7 @@ def change_limit(store: Store, name: str, key: str | None, changes: Mapping[str,
 
 def size_of(store: Store, gate: str) -> Operation[int]:
     """The size that an operator has set for a gate, or 0."""
-    for table, field in (("gates", gate), ("limits", gate.partition("=")[0])):
-        text = yield Request(("HGET", store.key(table), field))
-        if text and (size := msgspec.json.decode(text).get("size")) is not None:
-            return int(size)
-    return 0
+    return int((yield store.script("size", gate)))
 
 
 def change_queue(store: Store, name: str, changes: Mapping[str, Any]) -> Operation[None]:

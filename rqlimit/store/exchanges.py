@@ -46,6 +46,8 @@ class Exchange(NamedTuple):
     reports: Sequence[Report]
     successes: Sequence[str | bytes]
     """Id, result, id, result, ..."""
+    lead_ms: int = 0
+    """How long after the call its claims are expected to start. Rates count them from then."""
 
 
 class Reply(NamedTuple):
@@ -65,9 +67,11 @@ class Reply(NamedTuple):
 
 
 def exchange(store: Store, worker: str, request: Exchange) -> Operation[Reply]:
-    number, want, steps, reports, successes = request
+    number, want, steps, reports, successes, lead_ms = request
     parts = [part for pair in reports for part in pair] if reports else ()
-    reply = yield store.script("exchange", worker, number, want, steps, len(reports), *parts, *successes)
+    reply = yield store.script(
+        "exchange", worker, number, want, steps, lead_ms, len(reports), *parts, *successes
+    )
     if reply[0] == b"lost":
         raise LeaseLost(f"The lease of worker {worker} has run out, and its jobs were taken back.")
     return Reply(*reply)

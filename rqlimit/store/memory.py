@@ -129,9 +129,12 @@ class MemoryStore(Store):
     def headers(self) -> dict[str, Header]:
         """Those of the unfinished and the failed jobs, by id, in the order of their enqueueing."""
         rows = self.transport.command("HGETALL", self.key("jobs"))
+        lines = [b"".join(record.partition(b"\n")[:2]) for record in rows[1::2]]
         return {
-            job_id.decode(): read_header(record.partition(b"\n")[0])
-            for job_id, record in zip(rows[::2], rows[1::2], strict=True)
+            job_id.decode(): read_header(
+                line if line.startswith(b"{") else self.transport.command("HGET", self.key("headers"), line)
+            )
+            for job_id, line in zip(rows[::2], lines, strict=True)
         }
 
     def next_due(self) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 import re
@@ -16,6 +17,7 @@ from rqlimit.store.address import Address, Node
 from rqlimit.store.link import Failure, Rejection, Try, pack
 from rqlimit.store.request import Operation, Request
 from rqlimit.store.route import Route
+from rqlimit.store.scripts import Script
 
 T = TypeVar("T")
 Answer: TypeAlias = tuple[Node, list[Any]]
@@ -25,12 +27,19 @@ Steps: TypeAlias = Generator[Try | float, Any, T]
 _FIRST_BACKOFF_SECONDS = 0.01
 _MAX_BACKOFF_SECONDS = 0.25
 _FREE_REDIRECTS = 3
+_WITHOUT_FUNCTIONS_SECONDS = 60
 _jitter = random.SystemRandom()  # Differs between forks, and leaves a program's seeded sequence alone.
 
 # Each of these refuses a command before it has written anything.
 _WAIT_HERE = ("ASK ", "BUSY ", "LOADING ", "MISCONF ", "NOREPLICAS ", "TRYAGAIN ")
 _LOOK_ELSEWHERE = ("CLUSTERDOWN ", "MASTERDOWN ", "MOVED ", "READONLY ", "REDIRECT ", "UNBLOCKED ")
 _PASSING = (*_WAIT_HERE, *_LOOK_ELSEWHERE, "ERR max number of clients")
+
+# FCALL was refused before the function began, where EVAL may do: an old or managed server, an ACL, a full Redis
+# that could still drain. An error from inside a function says where it arose.
+_FUNCTION_REFUSED = re.compile(
+    r"(ERR unknown command|ERR Function not found|ERR Can not|NOPERM|OOM)(?!.*@user_f)"
+)
 
 _REMEDIES = {
     r"^(NOAUTH|WRONGPASS|ERR AUTH|ERR Protocol error: unauthenticated)": (
@@ -52,6 +61,7 @@ class Policy:
         self._route = route
         self._address = route.address
         self._timeout_seconds = timeout_seconds
+        self._functions_again_at = 0.0
 
     def drive(self, operation: Operation[T], patience: float | None) -> Steps[T]:
         """Deliver each of an operation's requests, and send it the reply or throw it the error."""
@@ -74,8 +84,10 @@ class Policy:
 
     def _deliver(self, request: Request, patience: float) -> Steps[Any]:
         started = time.monotonic()
-        command = pack(tuple(request.command))
         script = request.script
+        function = script.function if script and started > self._functions_again_at else None
+        command = pack(("FCALL", function, *request.command[2:]) if function else tuple(request.command))
+        may_load = True
         left = patience or math.inf  # A single try gets its full time.
         blocked = 0.0
         backoff = _FIRST_BACKOFF_SECONDS
@@ -95,6 +107,14 @@ class Policy:
                     failure = Failure(shortfall, sent=True)
                 else:
                     text = str(replies[0])
+                    if script and function and _FUNCTION_REFUSED.match(text):
+                        if may_load and "not found" in text:
+                            may_load = False
+                            yield from self._load(script)
+                        else:
+                            self._functions_again_at = time.monotonic() + _WITHOUT_FUNCTIONS_SECONDS
+                            function, command = None, pack(tuple(request.command))
+                        continue
                     if script and text.startswith("NOSCRIPT"):
                         # EVAL loads and runs in one step, so no flush or failover can come between the two.
                         command = pack(("EVAL", script.source, *request.command[2:]))
@@ -123,6 +143,11 @@ class Policy:
             yield pause
             left -= pause
             backoff = min(backoff * 2, _MAX_BACKOFF_SECONDS)
+
+    def _load(self, script: Script) -> Steps[None]:
+        """Another client may have loaded it first. The next FCALL shows whether it is there."""
+        with contextlib.suppress(RedisUnavailable, RedisRefused):
+            yield from self._deliver(Request(("FUNCTION", "LOAD", script.library)), 0)
 
     def _try(self, request: Request, command: bytes, left: float) -> Try:
         silence = self._timeout_seconds / 2

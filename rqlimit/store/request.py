@@ -5,21 +5,14 @@ Operations do no I/O, so the sync and the async transport run the same ones.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from rqlimit.store.scripts import Script
+
 T = TypeVar("T")
 Argument: TypeAlias = bytes | str | int | float
-
-
-class Script:
-    """Lua source, and the digest by which Redis knows it."""
-
-    def __init__(self, source: str) -> None:
-        self.source = source
-        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 
 @dataclass(slots=True)
@@ -28,7 +21,7 @@ class Request:
 
     command: Sequence[Argument]
     script: Script | None = None
-    """The script that an EVALSHA command names, for when Redis has forgotten it."""
+    """The script that an EVALSHA command names. It may be sent in any of its forms."""
     blocks_seconds: float = 0
     """How long Redis may hold the reply back, on top of the transport's own timeout."""
     durable: bool = False

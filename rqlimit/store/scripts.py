@@ -1,68 +1,70 @@
-"""Builds each Lua script from its file and the library modules that it requires.
+"""Builds each Lua script from its file and the library modules that it requires, in two forms.
 
-Redis has no `require`, and keeps nothing between calls, so every call defines its functions again. For a short
-call that is most of the cost. So a module begins as a stand-in, and is defined when one of its fields is first
-used. What follows its "Loaded on demand" line, if it has one, is defined when a field is first missed.
+Redis has no `require`, and EVAL keeps nothing between calls, so each call defines all of its modules again. For a
+short call that is most of the cost. A Redis function defines them once for each namespace, and they may remember
+what they have parsed. Both forms run the same text: see `space.on_begin` and `space.remember`.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import re
 from pathlib import Path
+
+FUNCTIONS = ("enqueue", "exchange", "follow", "watch")
+"""Functions stay in Redis until someone deletes them, so only the scripts that run for every job become one."""
 
 _FOLDER = Path(__file__).with_name("lua")
 _REQUIRE = re.compile(r'^local (\w+) = require\("\1"\)\n', re.MULTILINE)
 
-_SCRIPT = """\
-local {names}
-local function define(name)
-local module
-{modules}return module
-end
-local STAND_IN = {{
-  __index = function(stand_in, field) return define(stand_in[1])[field] end,
-  __newindex = function(stand_in, field, value) define(stand_in[1])[field] = value end,
-}}
-{stand_ins}define("space") -- It checks the format, which no script may put off.
-{main}"""
-_STAND_IN = '{name} = setmetatable({{ "{name}" }}, STAND_IN)\n'
-_MODULE = """\
-if name == "{name}" then
-do
-{body}module = {name}
-end
-{name} = module
+_MODULE = "local {name} = (function()\n{body}end)()\n"
+_DEFINITION = """\
+local function define(KEYS)
+{modules}return function(ARGV)
+space.begin()
+{main}end, space
 end
 """
-_ON_DEMAND = """\
-setmetatable({name}, {{ __index = function(_, field)
-setmetatable({name}, nil)
---{rest}return {name}[field]
-end }})
-"""
+
+
+class Script:
+    """Lua source for EVAL, and the digest by which Redis knows it."""
+
+    function: str | None = None
+    """The name by which FCALL knows it, once `library` has been loaded."""
+    library = ""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+def build(name: str, definition: str) -> Script:
+    script = Script(definition + "return define(KEYS)(ARGV)\n")
+    if name in FUNCTIONS:
+        script.function = f"rqlimit_{name}_{script.sha[:16]}"
+        script.library = (
+            f"#!lua name={script.function}\n{definition}{_read('lib/function')}"
+            f'redis.register_function("{script.function}", call)\n'
+        )
+    return script
 
 
 @functools.cache
-def source(name: str) -> str:
+def definition(name: str) -> str:
+    """The Lua function `define`, which takes KEYS, and returns the script as a function of ARGV."""
     modules: dict[str, str] = {}
 
-    def without_requires(path: Path) -> str:
-        text = path.read_text(encoding="utf-8")
+    def without_requires(text: str) -> str:
         for module in _REQUIRE.findall(text):
             if module not in modules:
-                modules[module] = _module(module, without_requires(_FOLDER / "lib" / f"{module}.lua"))
+                modules[module] = _MODULE.format(name=module, body=without_requires(_read(f"lib/{module}")))
         return _REQUIRE.sub("", text)
 
-    main = without_requires(_FOLDER / f"{name}.lua")
-    return _SCRIPT.format(
-        names=", ".join(modules),
-        modules="".join(modules.values()),
-        stand_ins="".join(_STAND_IN.format(name=module) for module in modules if module != "space"),
-        main=main,
-    )
+    main = without_requires(_read(name))
+    return _DEFINITION.format(modules="".join(modules.values()), main=main)
 
 
-def _module(name: str, text: str) -> str:
-    body, _, rest = text.removesuffix(f"return {name}\n").partition("-- Loaded on demand")
-    return _MODULE.format(name=name, body=body + (rest and _ON_DEMAND.format(name=name, rest=rest)))
+def _read(name: str) -> str:
+    return (_FOLDER / f"{name}.lua").read_text(encoding="utf-8")

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from rqlimit.store import scripts
 from rqlimit.store.address import Address
-from rqlimit.store.request import Argument, Request, Script
+from rqlimit.store.request import Argument, Request
+from rqlimit.store.scripts import Script
 from rqlimit.store.text import checked_name, quote
 from rqlimit.store.transport import Transport
 
@@ -43,7 +44,7 @@ class Store:
         return Request(start + arguments, script)
 
     def _load(self, name: str) -> tuple[Script, tuple[bytes, ...]]:
-        script = Script(self._patch(scripts.source(name)))
+        script = scripts.build(name, self._patch(scripts.definition(name)))
         # The second key never exists. While the namespace's slot migrates, Redis Cluster then refuses the
         # script whole, rather than abort it halfway at a key that has moved.
         start = ("EVALSHA", script.sha, "2", self.key("meta"), self.key("never"))

@@ -15,7 +15,7 @@ WAKING_SECONDS = 1.0
 CLOCK_SLACK = 0.02  # Redis counts delays on the wall clock, in whole milliseconds.
 HARMLESS = {"flush_scripts", "lose_replies"}
 """Faults that never justify a second run. Nor does any fault of the producer's."""
-PERMANENT_KEYS = {"meta", "limits", "queues", "counter-value:additions"}
+PERMANENT_KEYS = {"meta", "limits", "queues", "headers", "counter-value:additions"}
 LONGEST_RETENTION = 86_400  # A counter remembers each `once=` for a day.
 
 

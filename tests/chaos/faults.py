@@ -14,7 +14,7 @@ import psutil
 
 from tests.chaos.cluster import WORKERS
 from tests.chaos.rules import LEASE
-from tests.support.servers import wait_until
+from tests.support.servers import forget_scripts, wait_until
 
 SECONDS_APART = 0.8
 
@@ -139,7 +139,7 @@ class Saboteur:
         _drop(proxy, 1, silently=True, matching=b'"quick"')
 
     def flush_scripts(self, server, luck):
-        server.client().script_flush()
+        forget_scripts(server.client())
 
     def kill_redis(self, server, luck):
         server.kill()

@@ -12,6 +12,7 @@ import pytest
 import rqlimit
 from rqlimit import App, Concurrency, Worker
 from rqlimit.store import exchanges
+from tests.support.servers import script_calls
 
 
 def queued(app, queue="default"):
@@ -140,7 +141,7 @@ async def test_concurrent_aenqueue_calls_share_round_trips_and_keep_their_own_er
         results = await asyncio.gather(
             *(weigh.aenqueue(6 if n == 77 else 1) for n in range(500)), return_exceptions=True
         )
-        assert client.info("commandstats")["cmdstat_evalsha"]["calls"] <= 5
+        assert script_calls(client) <= 5
     assert [n for n, result in enumerate(results) if isinstance(result, rqlimit.CostTooHigh)] == [77]
     assert queued(app) == 500
 
@@ -186,7 +187,7 @@ def test_a_silent_network_ends_in_enqueue_uncertain_and_its_remedy_works(proxy, 
     app = App(proxy.url, namespace=namespace, timeout=1)
     noop = app.task(name="noop")(lambda: None)
     noop.enqueue()
-    proxy.drop_replies(1000, silently=True, matching=b"EVAL")
+    proxy.drop_replies(1000, silently=True, matching=b"noop")
     with pytest.raises(rqlimit.EnqueueUncertain) as raised:
         noop.enqueue()
     proxy.drop_replies(0)

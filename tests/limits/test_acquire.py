@@ -9,6 +9,7 @@ import pytest
 import rqlimit
 from rqlimit import AcquireTimeout, Concurrency, Rate, Worker
 from rqlimit.store import controls
+from tests.support.servers import script_calls
 from tests.support.workers import busiest_window, peak
 
 
@@ -125,7 +126,7 @@ def test_waiting_does_not_poll(own_server):
         began = time.monotonic()
         with pytest.raises(AcquireTimeout), slots.acquire(timeout=1):
             pass
-        calls = client.info("commandstats")["cmdstat_evalsha"]["calls"]
+        calls = script_calls(client)
     assert calls <= 5 + 2 * (time.monotonic() - began)  # Each second, a renewal and the slow poll.
 
 

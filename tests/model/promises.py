@@ -80,16 +80,16 @@ class Snapshot:
         self._ended = [job for job in world.ended if job.state in "sfc" and not job.queue.startswith("~")]
         world.ended.clear()
         with rig.redis.pipeline(transaction=False) as read:
-            for name in ("meta", "counts", "gates", "groups"):
+            for name in ("meta", "counts", "groups"):
                 read.hgetall(rig.key(name))
             read.hkeys(rig.key("jobs")).keys(rig.key("wake:*"))
             read.mget([rig.key(f"outcome:{job.id}") for job in self._ended] + ["none"])
             for worker in workers:
                 read.hkeys(rig.key(f"claims:{worker}"))
-            meta, self._counts, gates, self._groups, self._ids, tokens, self._outcomes, *self._claims = (
+            meta, self._counts, self._groups, self._ids, tokens, self._outcomes, *self._claims = (
                 read.execute()
             )
-        self.gates = {gate: json.loads(state) for gate, state in gates.items()}
+        self.gates = rig.gates()
         self.tokens = {key.removeprefix(rig.key("wake:")) for key in tokens}
         self.due = math.inf if meta["due"] == "never" else int(meta["due"])
         self.keeper = meta["keeper"]

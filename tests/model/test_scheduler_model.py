@@ -28,16 +28,19 @@ MUTATIONS = {
     "3 the window is not consulted": ("or window_admits_at(gate, cost, reserved)", "or now"),
     "4 only the last gate is taken": (
         "gates.take(gate, costs[gate.id] or 0, place)",
-        "gates.take(gate, gate == lane.gate and costs[gate.id] or 0, place)",
+        "gates.take(gate, depth == #path and costs[gate.id] or 0, place)",
     ),
     "5 a blocked queue wakes its workers": ("if has_branches(name) and queues.room", "if queues.room"),
     "5 RetryAfter uses an attempt": (
-        "{ deferred_at = job.header.deferred_at or now,",
-        "{ attempt = job.header.attempt + 1, deferred_at = now,",
+        "{ deferred_at = job.header.deferred_at or space.now,",
+        "{ attempt = job.header.attempt + 1, deferred_at = space.now,",
     ),
     "6 a release opens nothing": ("if not gate.rate then\n    gates.open(gate)", "if not gate.rate then"),
     "6 a rate sets no timer": ("gates.remind(gate, ready)", ""),
-    "6 a lane keeps its turn": ("head and space.digits(score))", "head and -lane.priority * STRICT)"),
+    "6 a lane keeps its turn": (
+        "move_later(lane, digits(score))",
+        "move_later(lane, -lane.priority * STRICT)",
+    ),
     "7 priorities are ignored": ("return turn - lane.priority * STRICT", "return turn"),
     "7 equal times are ordered by id": ("jobs.edit(job, { ticket = jobs.ticket(place) })", ""),
     "8 idle gates are kept": ("return matters_until > now", "return true"),
@@ -59,7 +62,7 @@ def test_random_histories_keep_every_promise(redis_url):
 @pytest.mark.parametrize("name", MUTATIONS)
 def test_a_broken_script_is_caught(redis_url, name):
     right, wrong = MUTATIONS[name]
-    assert any(scripts.source(script).count(right) == 1 for script in ("exchange", "enqueue", "dismiss"))
+    assert any(scripts.definition(script).count(right) == 1 for script in ("exchange", "enqueue", "dismiss"))
     with pytest.raises((Broken, FlakyFailure)) as caught:
         explore(
             redis_url,

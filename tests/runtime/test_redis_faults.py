@@ -4,7 +4,7 @@ import pytest
 
 import rqlimit
 from rqlimit import RedisFull
-from tests.support.servers import wait_until
+from tests.support.servers import forget_scripts, wait_until
 
 TASKS = """
     @task(concurrency=3)
@@ -71,7 +71,7 @@ def test_lost_replies_and_flushed_scripts_apply_nothing_twice(project, proxy, re
     tasks = project.tasks(TASKS)
     project.worker("--url", proxy.url, "--lease", "4s").ready()
     for round_ in range(6):
-        redis_client.script_flush()
+        forget_scripts(redis_client)
         proxy.drop_replies(1 if round_ == 0 else 4, silently=round_ == 0, matching=b"\r\ndefault 256\r\n")
         wanted = range(round_ * 20, round_ * 20 + 20)
         jobs = rqlimit.enqueue_many(tasks.work.prepare(number) for number in wanted)

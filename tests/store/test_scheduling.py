@@ -235,3 +235,34 @@ def commands_per_job(server, tenants, models):
 def test_work_per_job_does_not_grow_with_tenants_under_shared_saturated_rates(own_server, models):
     server = own_server()
     assert commands_per_job(server, 2000, models) <= 2 * commands_per_job(server, 10, models)
+
+
+def test_a_lead_makes_a_rate_count_a_job_from_when_it_will_start(rig):
+    rig.declare(pace=rate(1))
+    rig.enqueue(3, gates={"pace": 1})
+    assert len(rig.claim(lead_ms=40)) == 1
+    assert start_times(rig, 2) == [1026 + 40, 2 * 1026 + 40]
+
+
+def test_lanes_that_share_no_gate_hang_in_the_root(rig):
+    rig.declare(a=Declaration(1), b=Declaration(1), c=Declaration(1))
+    first, second = (rig.enqueue(2, gates={f"{limit}={key}": 1 for limit in "abc"}) for key in "xy")
+    assert rig.redis.keys(rig.key("branch:*")) == [rig.key("branch:default")]
+    assert rig.claim() == [first[0], second[0]]
+    assert rig.claim(succeeded=second[:1]) == second[1:]
+    assert rig.claim(succeeded=first[:1]) == first[1:]
+
+
+def test_a_better_lane_keeps_the_lead_among_many_that_take_turns(rig):
+    rig.declare(slots=Declaration(100))
+    urgent = [rig.enqueue(3, gates={f"slots=u{key}": 1}, priority=1) for key in range(5)]
+    others = [rig.enqueue(2, gates={f"slots={key}": 1}) for key in range(20)]
+    in_turns = [job for lanes in (urgent, others) for turn in zip(*lanes, strict=True) for job in turn]
+    assert rig.claim() == in_turns
+
+
+def test_headers_past_the_numbered_ones_are_stored_in_full(rig):
+    jobs = rig.submit([rig.submission(task=f"task{number}") for number in range(1010)])
+    assert rig.redis.hlen(rig.key("headers")) == 2 * 1000
+    claims = [part for _ in range(6) for part in rig.exchange(200).claims]
+    assert claims[1::3] == [f'{{"task":"task{n}"}}\n{job}'.encode() for n, job in enumerate(jobs)]

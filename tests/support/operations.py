@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from rqlimit.store.address import Address
-from rqlimit.store.request import Request, Script
+from rqlimit.store.request import Request
+from rqlimit.store.scripts import Script
 from rqlimit.store.transport import Transport
 
 

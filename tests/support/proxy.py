@@ -1,10 +1,13 @@
 """A loopback TCP proxy that fails the way networks do."""
 
 import contextlib
+import re
 import socket
 import threading
 import time
 from urllib.parse import urlsplit
+
+_LOADING = re.compile(rb"-NOSCRIPT|-ERR Function not found|\$\d+\r\nrqlimit_")
 
 
 class Proxy:
@@ -42,8 +45,8 @@ class Proxy:
     def drop_replies(self, count=1, *, silently=False, matching=b""):
         """Deliver the next requests (those that contain `matching`), and lose their replies.
 
-        Each such connection is then cut, or with `silently` left open and mute. NOSCRIPT passes, since the
-        request that it answers did nothing.
+        Each such connection is then cut, or with `silently` left open and mute. The replies that lead to a
+        script's loading pass, since their requests did nothing.
         """
         with self._lock:
             self._to_drop, self._drop_silently, self._drop_matching = count, silently, matching
@@ -109,7 +112,7 @@ class Proxy:
 
     def _should_drop(self, reply):
         with self._lock:
-            if not self._to_drop or reply.startswith(b"-NOSCRIPT"):
+            if not self._to_drop or _LOADING.match(reply):
                 return False
             self._to_drop -= 1
             self.dropped += 1

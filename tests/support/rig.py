@@ -1,9 +1,9 @@
 """The real scripts under a clock that a test moves, driven through the store's operations."""
 
 import itertools
-import json
 import uuid
 
+import msgpack
 import redis
 
 from rqlimit.store import controls, exchanges, results, submissions
@@ -15,7 +15,7 @@ from rqlimit.store.submissions import Placing
 
 DAY_MS = 86_400_000
 ERROR = ErrorReport("ValueError", "on purpose", []).encode()
-PERMANENT_KEYS = {"meta", "limits", "queues", "alarm"}
+PERMANENT_KEYS = {"meta", "limits", "queues", "headers", "alarm"}
 _REAL_CLOCK = 'redis.call("TIME")'
 _FROZEN_CLOCK = '{ 0, redis.call("GET", "clock:" .. KEYS[1]) }'
 
@@ -100,13 +100,13 @@ class Rig:
         self.run(exchanges.join, worker, {"lease": lease_ms}, tasks)
         self.numbers[worker] = 0
 
-    def request(self, worker, want=0, queues=("default",), reports=(), succeeded=()):
+    def request(self, worker, want=0, queues=("default",), reports=(), succeeded=(), lead_ms=0):
         if worker not in self.numbers:
             self.join(worker)
         self.numbers[worker] += 1
         plan = " ".join(f"{queue} {want}" for queue in queues).encode()
         successes = [part for job_id in succeeded for part in (job_id, b"result")]
-        return Exchange(self.numbers[worker], want, plan, reports, successes)
+        return Exchange(self.numbers[worker], want, plan, reports, successes, lead_ms)
 
     def exchange(self, want=0, *, worker="w", **parts):
         return self.run(exchanges.exchange, worker, self.request(worker, want, **parts))
@@ -129,7 +129,11 @@ class Rig:
         raise AssertionError("The timers never end.")
 
     def gate(self, gate):
-        return json.loads(self.redis.hget(self.key("gates"), gate) or "{}")
+        return self.gates().get(gate, {})
+
+    def gates(self):
+        states = self.redis.execute_command("HGETALL", self.key("gates"), NEVER_DECODE=True)
+        return {gate.decode(): msgpack.unpackb(state) for gate, state in states.items()}
 
     def counts(self):
         return {name: int(count) for name, count in self.redis.hgetall(self.key("counts")).items()}

@@ -31,6 +31,17 @@ def wait_until(condition, what="a condition", timeout=30):
     return value
 
 
+def script_calls(client):
+    """How many scripts the server has been asked to run, in any form, since its statistics were reset."""
+    stats = client.info("commandstats")
+    return sum(stats.get(f"cmdstat_{form}", {"calls": 0})["calls"] for form in ("evalsha", "fcall"))
+
+
+def forget_scripts(client):
+    client.script_flush()
+    client.function_flush()
+
+
 class RedisServer:
     """`RedisServer("--appendonly", "yes")`. Its port and directory last until `close()`.
 

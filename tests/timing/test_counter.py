@@ -14,7 +14,7 @@ from rqlimit import (
     Retry,
     current,
 )
-from tests.support.servers import wait_until
+from tests.support.servers import script_calls, wait_until
 
 
 def is_awaited(client, app):
@@ -143,7 +143,7 @@ def test_waiting_does_not_poll_and_wait_zero_sleeps_through_other_changes(own_se
         counter.add(-1)
     waiter.join(1)
     assert waiter.is_alive()
-    assert client.info("commandstats")["cmdstat_evalsha"]["calls"] <= 99 + 2  # with the reader's first round
+    assert script_calls(client) <= 99 + 2  # with the reader's first round
     counter.add(-1)
     waiter.join(20)
     assert not waiter.is_alive()

@@ -8,7 +8,7 @@ import pytest
 from rqlimit import App, Rate
 from rqlimit._app import apps
 from rqlimit.runtime.ticker import Ticker
-from rqlimit.store import exchanges
+from rqlimit.store import exchanges, results
 from rqlimit.store.schedules import list_schedules
 from rqlimit.store.store import Store
 
@@ -53,10 +53,9 @@ class World:
         return worker
 
     def queued(self, queue="default"):
+        ids = [job_id.decode() for job_id in self._client.hkeys(self.store.key("jobs"))]
         return [
-            job_id.decode()
-            for job_id, record in self._client.hgetall(self.store.key("jobs")).items()
-            if (b'"queue"' not in record if queue == "default" else queue.encode() in record)
+            each for each in ids if self.store.run(results.inspect(self.store, each)).header.queue == queue
         ]
 
     def listed(self):

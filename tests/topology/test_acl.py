@@ -47,8 +47,9 @@ def test_the_acl_lists_exactly_the_commands_in_the_source(own_server):
     sources = [path for path in STORE.rglob("*") if path.suffix in (".py", ".lua")]
     text = "".join(path.read_text() for path in sources if path.name not in NOT_FOR_A_DEPLOYED_SERVER)
     used = {word.lower() for word in re.findall(r'"([A-Z]+)"', text)} & commands
-    assert {rule[1:] for rule in documented_rules() if rule[0] == "+"} == used - ONLY_WITH_URL_OPTIONS
-    assert not used & {"config", "keys", "function", "script"}
+    granted = {rule[1:].partition("|")[0] for rule in documented_rules() if rule[0] == "+"}
+    assert granted == used - ONLY_WITH_URL_OPTIONS
+    assert not used & {"config", "keys", "script"}
 
 
 def test_a_user_with_that_acl_can_do_everything_in_its_own_namespace(own_server, project, monkeypatch):

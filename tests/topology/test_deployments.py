@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 import rqlimit
+from rqlimit.store import scripts
 from tests.support.servers import Cluster, Sentinel, wait_until
 from tests.support.workers import peak
 
@@ -52,6 +53,8 @@ def test_a_slot_migrates_under_load_and_no_script_is_half_applied(project, names
     with Cluster() as cluster:
         clients = [server.client() for server in cluster.servers]
         for client in clients:
+            for name in scripts.FUNCTIONS:  # A client that finds one missing gets an ERR too.
+                client.function_load(scripts.build(name, scripts.definition(name)).library)
             client.config_resetstat()  # Redis 7.0 counts the greeting of these clients as errors.
 
         def errors(*kinds):

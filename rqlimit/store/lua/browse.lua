@@ -58,8 +58,7 @@ local function read(key, goes_on)
       return true
     end
     local id = jobs.id_of(page[index])
-    local record = redis.call("HGET", jobs.key, id) or ""
-    local row = { page[index], id, page[index + 1], string.sub(record, 1, string.find(record, "\n", 1, true) or 0) }
+    local row = { page[index], id, page[index + 1], (jobs.get(id) or { text = "" }).text }
     if not is_up then
       row[5], row[6] = error_of(id)
     end

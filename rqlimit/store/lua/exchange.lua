@@ -1,7 +1,7 @@
 -- A worker reports on its jobs, does a share of the chores, and claims more.
 --
--- ARGV: worker, exchange number, free slots, plan, number of reports; that many pairs of report and body;
---       then id, result, ... of the jobs that succeeded.
+-- ARGV: worker, exchange number, free slots, plan, lead in ms (see rates.lua), number of reports; that many pairs
+--       of report and body; then id, result, ... of the jobs that succeeded.
 --       The plan is "<queue> <most> ...": where to claim, in order. "-" for <most> only resumes.
 -- Reply: state, now, the clock's offset in ms, ms until the next exchange is due or -1, the first fencing
 --        token, whether a queue has a semaphore, {id, reason, ...} to cancel, {id, record, place, ...} to run.
@@ -11,6 +11,7 @@
 local space = require("space")
 local queues = require("queues")
 local jobs = require("jobs")
+local rates = require("rates")
 local claims = require("claims")
 local reports = require("reports")
 local successes = require("successes")
@@ -23,7 +24,7 @@ local KEEPER_RANGE_MICROS = 2000000 -- Workers poll more often than this.
 local EXCHANGES = space.prefix .. "exchanges"
 
 local worker, number, want, plan = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3]), ARGV[4]
-local first_success = 6 + 2 * ARGV[5]
+local first_success = 7 + 2 * ARGV[6]
 
 local last_number = tonumber(redis.call("HGET", EXCHANGES, worker))
 if not last_number then
@@ -34,24 +35,27 @@ local cancels_key = claims.cancels_key(worker)
 local has_cancels = redis.call("EXISTS", cancels_key) == 1
 space.allow_when_full()
 
+local horizon
 if state ~= "repeat" then
   redis.call("HSET", EXCHANGES, worker, ARGV[2])
-  for at = 6, first_success - 1, 2 do
+  for at = 7, first_success - 1, 2 do
     reports.apply(worker, cjson.decode(ARGV[at]), ARGV[at + 1])
   end
-  successes.apply(worker, first_success, has_cancels)
+  successes.apply(worker, ARGV, first_success, has_cancels)
   if space.due <= space.micros then
-    dispatch.horizon = chores.run()
+    horizon = chores.run()
     jobs.flush()
   end
 end
 
 local has_semaphore = 0
 space.budget = CLAIM_STEPS
+rates.lead = tonumber(ARGV[5])
+dispatch.begin(worker, horizon)
 for queue, most in string.gmatch(plan, "(%S+) (%S+)") do
   has_semaphore = queues.get(queue).size and 1 or has_semaphore
   if state == "ok" then
-    want = want - dispatch.claim(worker, queue, math.min(want, tonumber(most) or want), most ~= "-")
+    want = want - dispatch.claim(queue, math.min(want, tonumber(most) or want), most ~= "-")
   end
 end
 grants.record(claims.key(worker))

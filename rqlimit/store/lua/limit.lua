@@ -37,10 +37,10 @@ local function override(target)
 end
 
 space.allow_when_full()
-local limit = gates.limit(name)
-local declared = changes.declared or limit.declared or changes.fallback
-local is_redeclared = declared and not is_same(declared, limit.declared or {})
-limit.declared = declared
+local before = gates.limit(name)
+local declared = changes.declared or before.declared or changes.fallback
+local is_redeclared = declared and not is_same(declared, before.declared or {})
+local limit = { declared = declared, size = before.size, paused = before.paused }
 if (gate_id == "" and override(limit)) or is_redeclared then
   gates.save_limit(name, limit)
   timers.sweep("resize " .. name)

@@ -9,6 +9,7 @@ local counts = require("counts")
 local timers = require("timers")
 local queues = require("queues")
 local jobs = require("jobs")
+local rates = require("rates")
 local gates = require("gates")
 local lanes = require("lanes")
 local waiting = require("waiting")
@@ -64,8 +65,8 @@ function describe.gate(id)
   return {
     declared = gate.limit.declared, size = gate.size, override = state.size,
     paused = state.paused, limit_paused = gate.limit.paused, retry_at = state.retry_at,
-    used = gate.rate and (state.total or 0) or state.used, queued = state.queued, lanes = state.lanes,
-    held_for = state.hold and state.hold.job, first_at = state.first_at, tat = gate.tat,
+    used = gate.rate and rates.total(gate) or state.used, queued = state.queued, lanes = state.lanes,
+    held_for = state.hold and state.hold.job, first_at = state.first_at, tat = state.tat,
     interval = gate.rate and gate.interval or nil, allowed = gate.rate and gate.allowed or nil,
   }
 end

@@ -11,8 +11,12 @@ local tree = require("tree")
 local lanes = require("lanes")
 
 local FIRST_HOLD_MS = 250
-local now = space.now
+local now
 local admission = {}
+
+space.on_begin(function()
+  now = space.now
+end)
 
 -- Only another lane ends a hold. The holder's header has been read already, and would miss the doubling.
 local function current_hold(gate, lane)
@@ -30,9 +34,9 @@ end
 
 local function outranks(hold, lane, score)
   if hold.queue == lane.queue then
-    return tonumber(hold.score) < score
+    return hold.score < score
   end
-  return tonumber(hold.rank) < lanes.rank(lane, score)
+  return hold.rank < lanes.rank(lane, score)
 end
 
 -- When a job that would fit but for a better lane's hold should try again.
@@ -60,7 +64,7 @@ local function ready_at(gate, cost, lane, score, job)
   elseif ready > now then
     gate.state.hold = {
       lane = lane.id, queue = lane.queue, job = job.id, cost = cost, lapses = job.header.lapses or 0,
-      score = space.digits(score), rank = space.digits(lanes.rank(lane, score)), tat = gate.state.tat,
+      score = score, rank = lanes.rank(lane, score), tat = gate.state.tat,
     }
   end
   return ready
@@ -94,7 +98,9 @@ function admission.turn_away(lane, score, gate, is_oversize)
 end
 
 function admission.take(lane, costs, place)
-  for _, gate in ipairs(lane.path) do
+  local path = lane.path
+  for depth = 1, #path do
+    local gate = path[depth]
     gates.take(gate, costs[gate.id] or 0, place)
   end
   lanes.drop_holds(lane)

@@ -59,12 +59,12 @@ function batches.serve(lane, score, leader)
     admission.turn_away(lane, score, gate, is_oversize)
     return 0
   end
-  admission.take(lane, costs, tonumber(rows[2]))
+  admission.take(lane, costs, rows[2])
   for index, job in ipairs(members) do
     jobs.edit(job, index == 1 and { took = costs } or { rider = leader.id })
-    grants.add(job.id, job.text, job.text .. job.payload, rows[2 * index])
+    grants.add(job.id, job.text, job.payload, rows[2 * index])
   end
-  local head = tonumber(rows[2 * #members + 2])
+  local head = rows[2 * #members + 2]
   lanes.advance(lane, #members, head, head and lanes.score(lane, head, space.next_turn()))
   timers.clear("lane " .. lane.id)
   counts.add("riding " .. lane.queue, #members - 1)

@@ -14,7 +14,6 @@ local claims = require("claims")
 
 local TIMERS_AT_ONCE, PROMOTIONS_AT_ONCE, SWEEP_STEP = 150, 250, 50
 local CURSORS = space.prefix .. "cursors"
-local now = space.now
 local chores = {}
 
 -- One step of a sweep over a set or a sorted set. It comes back until it has seen every member.
@@ -28,7 +27,7 @@ local function sweep(name, command, key, visit)
     redis.call("HDEL", CURSORS, name)
   else
     redis.call("HSET", CURSORS, name, page[1])
-    timers.set(name, now)
+    timers.set(name, space.now)
   end
 end
 
@@ -114,8 +113,8 @@ end
 -- A group goes when nothing has happened to it for its ttl, but never with jobs pending.
 function on.group(id, name)
   local group = groups.get(id)
-  if group.pending > 0 or group.touched + group.ttl > now then
-    timers.set(name, (group.pending > 0 and now or group.touched) + group.ttl)
+  if group.pending > 0 or group.touched + group.ttl > space.now then
+    timers.set(name, (group.pending > 0 and space.now or group.touched) + group.ttl)
   else
     if not group.closed then
       groups.close(id, group)
@@ -126,7 +125,7 @@ end
 
 local function fire_timers()
   space.budget = TIMERS_AT_ONCE
-  for _, name in ipairs(redis.call("ZRANGEBYSCORE", timers.key, "-inf", now, "LIMIT", 0, TIMERS_AT_ONCE)) do
+  for _, name in ipairs(redis.call("ZRANGEBYSCORE", timers.key, "-inf", space.now, "LIMIT", 0, TIMERS_AT_ONCE)) do
     if space.budget <= 0 then
       return
     elseif redis.call("ZREM", timers.key, name) == 1 then -- An earlier timer may have cleared it.
@@ -166,7 +165,7 @@ function chores.run()
   local next_job = math.min(promote(waiting.delayed), promote(waiting.dated))
   space.due = math.huge
   space.expect(math.min(next_job, first_score(timers.key) * 1000))
-  return next_job <= space.micros and next_job or math.huge
+  return next_job <= space.micros and next_job or nil
 end
 
 return chores

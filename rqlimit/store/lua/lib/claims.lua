@@ -15,7 +15,12 @@ local waiting = require("waiting")
 local outcomes = require("outcomes")
 
 local NONE = {}
+local workers -- all that have a lease; nil until it matters
 local claims = { PADDING = "" } -- a field that is not a job; see join.lua
+
+space.on_begin(function()
+  workers = nil
+end)
 
 function claims.key(worker)
   return space.prefix .. "claims:" .. worker
@@ -25,12 +30,16 @@ function claims.cancels_key(worker)
   return space.prefix .. "cancels:" .. worker
 end
 
+-- The job, with `worker` and `grant` and no payload; or nil if `text` is no claim.
 function claims.parse(worker, id, text)
-  local job = jobs.parse(id, text) or text and id ~= claims.PADDING and claims.salvage(id)
-  if job then
-    job.worker, job.grant, job.payload = worker, job.payload, nil
+  local header, line, length = jobs.header_of(text)
+  if header then
+    return { id = id, header = header, text = line, worker = worker, grant = string.sub(text, length + 1) }
+  elseif text and id ~= claims.PADDING then
+    -- A claim that cannot be read must still end, or its lease never would. The job's record stands in for it.
+    local job = jobs.get(id) or jobs.salvage(id, {})
+    return claims.parse(worker, id, job.text .. space.digits(space.micros) .. " " .. space.now)
   end
-  return job
 end
 
 -- The cost that a running job was charged at each gate.
@@ -72,14 +81,6 @@ function claims.release(job, count)
   end
 end
 
--- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
-
--- A claim that cannot be read must still end, or its lease never would. The job's record stands in for it.
-function claims.salvage(id)
-  local job = jobs.get(id) or jobs.salvage(id, {})
-  return jobs.parse(id, job.text .. space.digits(space.micros) .. " " .. space.now)
-end
-
 function claims.get(worker, id)
   return claims.parse(worker, id, redis.call("HGET", claims.key(worker), id))
 end
@@ -98,9 +99,9 @@ end
 
 -- The worker that runs a job, if any.
 function claims.owner(id)
-  claims.workers = claims.workers or redis.call("ZRANGE", space.prefix .. "leases", "0", "-1")
-  space.budget = space.budget - #claims.workers / 10
-  for _, worker in ipairs(claims.workers) do
+  workers = workers or redis.call("ZRANGE", space.prefix .. "leases", "0", "-1")
+  space.budget = space.budget - #workers / 10
+  for _, worker in ipairs(workers) do
     if redis.call("HEXISTS", claims.key(worker), id) == 1 then
       return worker
     end

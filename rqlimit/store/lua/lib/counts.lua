@@ -3,8 +3,12 @@
 local space = require("space")
 
 local COUNTS = space.prefix .. "counts"
-local changes, stored = {}, {}
+local changes, stored
 local counts = {}
+
+space.on_begin(function()
+  changes, stored = {}, {}
+end)
 
 function counts.add(name, change)
   changes[name] = (changes[name] or 0) + change

@@ -13,14 +13,28 @@ local openings = require("openings")
 
 local LIMITS, GATES = space.prefix .. "limits", space.prefix .. "gates"
 local NONE = {}
-local now = space.now
-local limits, cache = {}, {}
+local floor, round = math.floor, rates.round
+-- Packing numbers is several times quicker than printing them. Only fakeredis has no cmsgpack.
+local has_msgpack = pcall(function() return cmsgpack.pack end)
+local encode, decode = has_msgpack and cmsgpack.pack or cjson.encode, has_msgpack and cmsgpack.unpack or cjson.decode
+
+local known, limits_by_text = {}, {}
+local now, limits
+local current, current_count -- the gates that this call has read
 local gates = {}
 
+space.on_begin(function()
+  for index = 1, current_count or 0 do
+    current[index].is_read = false
+  end
+  now, limits, current, current_count = space.now, {}, {}, 0
+end)
+
+-- Never change the table that this gives.
 function gates.limit(name)
   if not limits[name] then
     local text = redis.call("HGET", LIMITS, name)
-    limits[name] = text and cjson.decode(text) or {}
+    limits[name] = text and (limits_by_text[text] or space.remember(limits_by_text, text, cjson.decode(text))) or NONE
   end
   return limits[name]
 end
@@ -32,7 +46,7 @@ function gates.save_limit(name, limit)
   else
     redis.call("HDEL", LIMITS, name)
   end
-  for _, gate in pairs(cache) do
+  for _, gate in ipairs(current) do
     if gate.name == name then
       gates.configure(gate)
     end
@@ -47,23 +61,52 @@ function gates.configure(gate)
   gate.size = declared and (gate.state.size or limit.size or declared.size)
   gate.rate = declared and declared.period and declared
   if gate.rate then
-    rates.refresh(gate)
+    rates.configure(gate)
+  end
+end
+
+-- The gate with this id, of no use until it has been read.
+function gates.named(id)
+  return known[id] or space.remember(known, id, { id = id, name = string.match(id, "^[^=]*"), is_read = false })
+end
+
+-- `saved` is the text that an earlier call made of `state`. While Redis has that and the same limit, all that
+-- was worked out then still holds, except an adaptive rate's share.
+local function load(gate, text)
+  local state, is_same = gate.state, text and text == gate.saved
+  if not is_same then
+    state = text and decode(text) or { used = 0, queued = 0, lanes = 0 }
+  end
+  gate.state, gate.text, gate.saved, gate.expired, gate.reminded = state, text, false, 0, false
+  gate.used, gate.queued = state.used, state.queued
+  if not is_same or state.cut or gate.limit ~= (limits[gate.name] or gates.limit(gate.name)) then
+    gates.configure(gate)
+  end
+end
+
+-- Read those of these gates that this call has not.
+function gates.read(wanted)
+  local ids, before = nil, current_count
+  for index = 1, #wanted do
+    local gate = wanted[index]
+    if not gate.is_read then
+      ids, current_count = ids or {}, current_count + 1
+      gate.is_read, current[current_count], ids[current_count - before] = true, gate, gate.id
+    end
+  end
+  if ids then
+    local texts = space.bulk("HMGET", GATES, ids)
+    for index = 1, #ids do
+      load(current[before + index], texts[index])
+    end
+    space.budget = space.budget - #ids
   end
 end
 
 function gates.get(id)
-  local gate = cache[id]
-  if not gate then
-    local text = redis.call("HGET", GATES, id)
-    local state = text and cjson.decode(text) or { used = 0, queued = 0, lanes = 0 }
-    local name = string.match(id, "^[^=]*")
-    gate = {
-      id = id, name = name, state = state, text = text, used = state.used, queued = state.queued, expired = 0,
-      limit = nil, declared = nil, size = nil, rate = nil,
-    }
-    space.budget = space.budget - 1
-    gates.configure(gate)
-    cache[id] = gate
+  local gate = known[id] or gates.named(id)
+  if not gate.is_read then
+    gates.read({ gate })
   end
   return gate
 end
@@ -110,14 +153,16 @@ function gates.admits_at(gate, cost, reserved, held_tat)
 end
 
 function gates.take(gate, cost, place)
-  gate.state.used = rates.round(gate.state.used + cost)
+  local state = gate.state
+  state.used = round(state.used + cost)
   if gate.rate then
     rates.charge(gate, cost, place / 1000)
   end
 end
 
 function gates.release(gate, cost)
-  gate.state.used = rates.round(gate.state.used - cost)
+  local state = gate.state
+  state.used = round(state.used - cost)
   if not gate.rate then
     gates.open(gate)
   end
@@ -162,53 +207,61 @@ local function is_worth_keeping(gate)
   return matters_until > now
 end
 
-local function has_more_than_counts(state)
-  for field in pairs(state) do
-    if field ~= "used" and field ~= "queued" and field ~= "lanes" then
-      return true
-    end
+local function forget(gate)
+  if gate.state.last then
+    rates.forget(gate)
   end
-  return false
+  if gate.state.timer then
+    timers.clear("gate " .. gate.id)
+  end
 end
 
--- cjson formats every number as a float, which takes most of its time.
-local function encode(state)
-  if state.used % 1 ~= 0 or has_more_than_counts(state) then
-    return cjson.encode(state)
+-- Bring each limit's totals, and its list of the gates with waiting jobs, up to date.
+local function count_changes()
+  local by_limit = {}
+  for index = 1, current_count do
+    local gate = current[index]
+    local state, change = gate.state, by_limit[gate.name]
+    if not change then
+      change = { used = 0, queued = 0, backlog = {}, cleared = {} }
+      by_limit[gate.name] = change
+    end
+    change.used = change.used + floor((state.used - gate.used) * 1000000 + 0.5) -- in millionths
+    if state.queued ~= gate.queued then
+      local list = state.queued > 0 and change.backlog or change.cleared
+      change.queued = change.queued + state.queued - gate.queued
+      list[#list + 1] = state.queued > 0 and space.digits(state.queued) or nil
+      list[#list + 1] = gate.id
+    end
   end
-  return string.format('{"used":%d,"queued":%d,"lanes":%d}', state.used, state.queued, state.lanes)
+  for name, change in pairs(by_limit) do
+    counts.add("used " .. name, change.used)
+    counts.add("backlog " .. name, change.queued)
+    space.bulk("ZADD", space.prefix .. "backlog:" .. name, change.backlog)
+    space.bulk("ZREM", space.prefix .. "backlog:" .. name, change.cleared)
+  end
 end
 
 space.on_commit("gates", function()
-  local saved, deleted, backlogs, cleared = {}, {}, {}, {}
-  for id, gate in pairs(cache) do
-    local state = gate.state
-    if state.used ~= gate.used then
-      counts.add("used " .. gate.name, math.floor((state.used - gate.used) * 1000000 + 0.5)) -- in millionths
-    end
-    if state.queued ~= gate.queued then
-      counts.add("backlog " .. gate.name, state.queued - gate.queued)
-      local list = space.slot(state.queued > 0 and backlogs or cleared, gate.name)
-      list[#list + 1] = state.queued > 0 and space.digits(state.queued) or nil
-      list[#list + 1] = id
-    end
+  if current_count == 0 then
+    return
+  end
+  count_changes()
+  local saved, deleted, count = {}, {}, 0
+  for index = 1, current_count do
+    local gate = current[index]
     if is_worth_keeping(gate) then
-      local text = encode(state)
+      local text = encode(gate.state)
+      gate.saved = text
       if text ~= gate.text then
-        saved[#saved + 1] = id
-        saved[#saved + 1] = text
+        saved[count + 1], saved[count + 2], count = gate.id, text, count + 2
       end
       if gate.reminded then
-        timers.set("gate " .. id, state.timer)
+        timers.set("gate " .. gate.id, gate.state.timer)
       end
     elseif gate.text then
-      deleted[#deleted + 1] = id
-      if state.last then
-        rates.forget(gate)
-      end
-      if state.timer then
-        timers.clear("gate " .. id)
-      end
+      deleted[#deleted + 1] = gate.id
+      forget(gate)
     end
     if gate.expired > 0 then
       rates.trim(gate)
@@ -216,12 +269,6 @@ space.on_commit("gates", function()
   end
   space.bulk("HSET", GATES, saved)
   space.bulk("HDEL", GATES, deleted)
-  for name, list in pairs(backlogs) do
-    space.bulk("ZADD", space.prefix .. "backlog:" .. name, list)
-  end
-  for name, list in pairs(cleared) do
-    space.bulk("ZREM", space.prefix .. "backlog:" .. name, list)
-  end
 end)
 
 return gates

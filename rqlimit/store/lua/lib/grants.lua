@@ -2,10 +2,13 @@
 
 local space = require("space")
 
-local GRANTED = " " .. space.now_text
-local told, claimed = {}, {}
-local told_count, claimed_count = 0, 0
-local grants = { told = told } -- id, record, place, id, record, place, ...
+local told, claimed, told_count, claimed_count
+local grants = {}
+
+space.on_begin(function()
+  told, claimed, told_count, claimed_count = {}, {}, 0, 0
+  grants.told = told -- id, record, place, id, record, place, ...
+end)
 
 -- Tell the worker of a claim that it has already.
 function grants.repeat_claim(id, record, place)
@@ -13,9 +16,9 @@ function grants.repeat_claim(id, record, place)
   told_count = told_count + 3
 end
 
-function grants.add(id, header_text, record, place)
-  grants.repeat_claim(id, record, place)
-  claimed[claimed_count + 1], claimed[claimed_count + 2] = id, header_text .. place .. GRANTED
+function grants.add(id, header_text, payload, place)
+  grants.repeat_claim(id, header_text .. payload, place)
+  claimed[claimed_count + 1], claimed[claimed_count + 2] = id, header_text .. place .. " " .. space.now_text
   claimed_count = claimed_count + 2
 end
 

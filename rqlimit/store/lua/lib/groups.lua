@@ -13,8 +13,12 @@ local watchers = require("watchers")
 
 local GROUPS = space.prefix .. "groups"
 local TALLIES = { s = "succeeded", f = "failed", c = "cancelled" }
-local cache, changed = {}, {}
+local cache, changed
 local groups = {}
+
+space.on_begin(function()
+  cache, changed = {}, {}
+end)
 
 function groups.key(kind, id)
   return space.prefix .. kind .. ":" .. id

@@ -1,18 +1,20 @@
 -- Taking in new jobs. store/submissions.py describes the options.
 
 local space = require("space")
+local headers = require("headers")
 local jobs = require("jobs")
 local gates = require("gates")
 local lanes = require("lanes")
 local groups = require("groups")
 local placing = require("placing")
 
+local NONE = {}
 local format = string.format -- Redis would format a number as a float, which takes four times as long.
 local intake = {}
 
 -- Why these jobs may not be taken in, if there is a reason.
 local function objection(header, options)
-  for _, id in ipairs(options.oversize or {}) do
+  for _, id in ipairs(options.oversize or NONE) do
     local gate = gates.get(id)
     if header.gates[id] > (gate.state.size or gate.limit.size or 0) then
       return "oversize", id
@@ -33,9 +35,10 @@ end
 -- Jobs with nothing special about them, in bulk.
 local function add_plain(header, text, arguments, first, count)
   local records, rows, ids, place = {}, {}, {}, space.take_places(count)
+  local line = headers.abbreviate(header, text)
   for index = 1, count do
     local id = arguments[first + 2 * index - 2]
-    records[2 * index - 1], records[2 * index] = id, text .. arguments[first + 2 * index - 1]
+    records[2 * index - 1], records[2 * index] = id, line .. arguments[first + 2 * index - 1]
     rows[2 * index - 1], rows[2 * index], ids[index] = format("%d", place + index - 1), id, id
   end
   space.bulk("HSET", jobs.key, records)
@@ -48,7 +51,7 @@ end
 -- Take in `count` jobs with one header, given as id, payload, id, payload, ... from arguments[first] on.
 -- For each that is not enqueued under its own id, adds its id, a code and a detail to `exceptions`.
 function intake.add(text, options, arguments, first, count, exceptions)
-  local header = jobs.header(text)
+  local header = headers.read(text)
   local refusal, cause = objection(header, options)
   local option = next(options)
   local is_plain = not option or option == "parent" and not next(options, option)

@@ -12,12 +12,18 @@ local tree = require("tree")
 
 local STRICT = 2 ^ 45 -- room for every turn between two priorities, with scores still exact
 local RESUMING_PRIORITY = 101
-local by_header, moved = {}, {}
+local digits = space.digits
+local ids_by_header = {}
+local heads, moved -- by lane: the place of its first job, as text, or false; whether that has changed
 local lanes = {}
+
+space.on_begin(function()
+  heads, moved = {}, {}
+end)
 
 -- The lane in which a job with this header waits.
 function lanes.of(header)
-  if not by_header[header] then
+  if not ids_by_header[header] then
     local parts = {}
     for gate in pairs(header.gates) do
       parts[#parts + 1] = not header.kept[gate] and gate or nil
@@ -26,15 +32,16 @@ function lanes.of(header)
     local tree_name = header.stray and header.queue .. "/" .. header.task or header.queue
     local strand = (header.fair or "") .. (header.batch and "*" .. header.task or "")
     table.insert(parts, 1, tree_name .. "|" .. header.priority .. "|" .. strand)
-    by_header[header] = tree.lane(table.concat(parts, "|"))
+    space.remember(ids_by_header, header, table.concat(parts, "|"))
   end
-  return by_header[header]
+  return tree.lane(ids_by_header[header])
 end
 
 function lanes.is_resuming(lane)
   return lane.priority == RESUMING_PRIORITY
 end
 
+-- `head` is the place of the lane's first job, as a number or as text.
 -- With ageing, each interval that the head has waited is worth one priority, and lanes on a level take turns.
 function lanes.score(lane, head, turn)
   local aging = queues.get(lane.queue).aging
@@ -46,23 +53,27 @@ function lanes.score(lane, head, turn)
 end
 
 local function head_of(lane)
-  if lane.head == nil then
-    lane.head = tonumber(redis.call("ZSCORE", space.prefix .. "lanes:" .. lane.queue, lane.id)) or false
+  if heads[lane] == nil then
+    heads[lane] = redis.call("ZSCORE", space.prefix .. "lanes:" .. lane.queue, lane.id)
   end
-  return lane.head
+  return tonumber(heads[lane])
 end
 
 local function count_jobs(lane, change)
-  local state = lane.tree == lane.queue and "queued " or lanes.is_resuming(lane) and "resuming " or "stray "
-  counts.add(state .. lane.queue, change)
-  for _, gate in ipairs(lane.path) do
-    gate.state.queued = gate.state.queued + change
+  local total = lane.tree == lane.queue and "queued " or lanes.is_resuming(lane) and "resuming " or "stray "
+  counts.add(total .. lane.queue, change)
+  local path = lane.path
+  for depth = 1, #path do
+    local state = path[depth].state
+    state.queued = state.queued + change
   end
 end
 
 local function count_lane(lane, change)
-  if lane.parent then
-    tree.remember_path(lane, change > 0)
+  if change > 0 then
+    tree.plant(lane)
+  else
+    tree.uproot(lane)
   end
   for _, gate in ipairs(lane.path) do
     gate.state.lanes = gate.state.lanes + change
@@ -76,7 +87,7 @@ local function count_lane(lane, change)
 end
 
 local function set_head(lane, place)
-  lane.head, moved[lane] = place or false, true
+  heads[lane], moved[lane] = place or false, true
   if not place then
     count_lane(lane, -1)
   end
@@ -89,11 +100,11 @@ function lanes.push(lane, rows, batch)
   count_jobs(lane, count)
   if not head then
     count_lane(lane, 1)
-    set_head(lane, place)
-    tree.move(lane, lanes.score(lane, place, space.next_turn()))
+    set_head(lane, rows[1])
+    tree.move(lane, digits(lanes.score(lane, place, space.next_turn())))
     queues.stir(lane.queue)
   elseif place <= head then
-    set_head(lane, place)
+    set_head(lane, rows[1])
     lanes.refile(lane)
   elseif batch then
     local length = redis.call("ZCARD", lane.key)
@@ -105,37 +116,24 @@ end
 
 -- A lane's first `count` records and ids, and the entries and places of one job more.
 function lanes.peek(lane, count)
-  local rows, ids, id_of = redis.call("ZRANGE", lane.key, "0", space.digits(count), "WITHSCORES"), {}, jobs.id_of
-  for index = 1, math.min(count, #rows / 2) do
+  local rows, ids, id_of = redis.call("ZRANGE", lane.key, "0", digits(count), "WITHSCORES"), {}, jobs.id_of
+  for index = 1, rows[2 * count] and count or #rows / 2 do
     ids[index] = id_of(rows[2 * index - 1])
   end
   return space.bulk("HMGET", jobs.key, ids), ids, rows
 end
 
--- The first `count` jobs of a lane that is not parked have started. The lane now has this head and score.
+-- The first `count` jobs of one of the best lanes have started. It now has this head, as text, and score.
 function lanes.advance(lane, count, head, score)
-  redis.call("ZREMRANGEBYRANK", lane.key, "0", space.digits(count - 1))
+  redis.call("ZREMRANGEBYRANK", lane.key, "0", digits(count - 1))
   count_jobs(lane, -count)
   set_head(lane, head)
-  tree.move(lane, head and space.digits(score))
+  if head then
+    tree.move_later(lane, digits(score))
+  else
+    tree.move(lane, nil)
+  end
 end
-
-space.on_commit("lanes", function()
-  local alive, gone = {}, {}
-  for lane in pairs(moved) do
-    local list = space.slot(lane.head and alive or gone, lane.queue)
-    list[#list + 1] = lane.head and space.digits(lane.head) or nil
-    list[#list + 1] = lane.id
-  end
-  for queue, list in pairs(alive) do
-    space.bulk("ZADD", space.prefix .. "lanes:" .. queue, list)
-  end
-  for queue, list in pairs(gone) do
-    space.bulk("ZREM", space.prefix .. "lanes:" .. queue, list)
-  end
-end)
-
--- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 -- The lane in which a running job that gave up its slots waits to get them back.
 function lanes.resuming(header, worker)
@@ -154,9 +152,11 @@ function lanes.rank(lane, score)
 end
 
 function lanes.drop_holds(lane)
-  for _, gate in ipairs(lane.path) do
-    if gate.state.hold and gate.state.hold.lane == lane.id then
-      gates.drop_hold(gate)
+  local path = lane.path
+  for depth = 1, #path do
+    local hold = path[depth].state.hold
+    if hold and hold.lane == lane.id then
+      gates.drop_hold(path[depth])
     end
   end
 end
@@ -174,7 +174,7 @@ function lanes.refile(lane, with_new_turn)
 end
 
 function lanes.add(job, place)
-  lanes.push(lanes.of(job.header), { space.digits(place), jobs.entry(job) }, job.header.batch)
+  lanes.push(lanes.of(job.header), { digits(place), jobs.entry(job) }, job.header.batch)
 end
 
 -- Take one job out of line. Returns its place, or nil if it was not there.
@@ -184,7 +184,7 @@ function lanes.remove(lane, entry)
     redis.call("ZREM", lane.key, entry)
     count_jobs(lane, -1)
     if place <= head_of(lane) then
-      set_head(lane, tonumber(redis.call("ZRANGE", lane.key, "0", "0", "WITHSCORES")[2]))
+      set_head(lane, redis.call("ZRANGE", lane.key, "0", "0", "WITHSCORES")[2])
       lanes.refile(lane)
     end
     queues.stir(lane.queue) -- A resuming job had a slot of the queue reserved.
@@ -199,5 +199,23 @@ function lanes.set_aside(lane, gate)
   lanes.drop_holds(lane)
   tree.move(lane, nil)
 end
+
+space.on_commit("lanes", function()
+  if not next(moved) then
+    return
+  end
+  local alive, gone = {}, {}
+  for lane in pairs(moved) do
+    local list = space.slot(heads[lane] and alive or gone, lane.queue)
+    list[#list + 1] = heads[lane] or nil
+    list[#list + 1] = lane.id
+  end
+  for queue, list in pairs(alive) do
+    space.bulk("ZADD", space.prefix .. "lanes:" .. queue, list)
+  end
+  for queue, list in pairs(gone) do
+    space.bulk("ZREM", space.prefix .. "lanes:" .. queue, list)
+  end
+end)
 
 return lanes

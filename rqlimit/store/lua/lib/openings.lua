@@ -3,26 +3,32 @@
 local space = require("space")
 local queues = require("queues")
 
-local pending = {}
-local openings = {}
+local NONE = {}
+local openings = {
+  pending = nil, -- the gates that have not entered their roots yet, if any
+}
+
+space.on_begin(function()
+  openings.pending = nil
+end)
 
 function openings.waiters_key(gate, tree_name)
   return space.prefix .. "waiters:" .. gate.id .. "|" .. tree_name
 end
 
 function openings.add(gate)
-  pending[gate], space.has_openings = true, true
+  space.slot(openings, "pending")[gate] = true
 end
 
 function openings.apply()
-  for gate in pairs(pending) do
-    for tree_name in pairs(gate.state.trees or {}) do
+  for gate in pairs(openings.pending or NONE) do
+    for tree_name in pairs(gate.state.trees or NONE) do
       local best = redis.call("ZRANGE", openings.waiters_key(gate, tree_name), "0", "0", "WITHSCORES")
       redis.call("ZADD", space.prefix .. "branch:" .. tree_name, best[2], "G" .. gate.id)
       queues.stir(string.match(tree_name, "^[^/]*"))
     end
   end
-  pending, space.has_openings = {}, false
+  openings.pending = nil
 end
 
 space.on_commit("openings", openings.apply)

@@ -16,16 +16,21 @@ local labels = {}
 local is_watched -- whether anybody waits for any job; nil until it matters
 local outcomes = { prefix = OUTCOME }
 
+space.on_begin(function()
+  is_watched = nil
+end)
+
 -- What jobs with one header have in common, worked out once.
 local function label_of(header)
-  local label = {
-    text = string.format("%d %s %s %s\n", header.attempt + 1, space.now_text, header.queue, header.task),
+  local has_ties = next(header.kept) or header.unique or header.merge or header.expires_at or header.stray
+    or header.updates
+  return space.remember(labels, header, {
+    before_time = space.digits(header.attempt + 1) .. " ",
+    after_time = " " .. header.queue .. " " .. header.task .. "\n",
     ttl = header.result_ttl > 0 and space.digits(header.result_ttl),
-    has_ties = next(header.kept) or header.unique or header.merge or header.expires_at or header.stray
-      or header.updates,
-  }
-  labels[header] = label
-  return label
+    has_ties = has_ties,
+    is_plain = not (has_ties or header.errors or header.big or header.batch or header.away),
+  })
 end
 
 local function record(group, id, code, outcome, ttl)
@@ -43,21 +48,18 @@ end
 
 -- Whether a running job leaves nothing behind but its record, its slots and its place in a group.
 function outcomes.is_plain(header)
-  local label = labels[header] or label_of(header)
-  return not (label.has_ties or header.errors or header.big or header.batch or header.away)
+  return (labels[header] or label_of(header)).is_plain
 end
 
 -- outcomes.conclude for the successes of the plain jobs ids[first..last], which have this header.
 function outcomes.succeed_all(header, ids, results, first, last)
   local label, group = labels[header] or label_of(header), header.group
-  local start, ttl = "s" .. label.text, label.ttl
+  local start, ttl = "s" .. label.before_time .. space.now_text .. label.after_time, label.ttl
   jobs.delete_plain(ids, first, last)
   for index = first, last do
     record(group, ids[index], "s", start .. results[index], ttl)
   end
 end
-
--- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
 
 -- An error of rqlimit's own, in the form in which workers report exceptions.
 function outcomes.error(type_name, message)
@@ -116,7 +118,7 @@ end
 function outcomes.conclude(job, code, body)
   local header, id = job.header, job.id
   local label = labels[header] or label_of(header)
-  local outcome = code .. label.text .. body
+  local outcome = code .. label.before_time .. space.now_text .. label.after_time .. body
   if label.has_ties then
     let_go(job)
   end

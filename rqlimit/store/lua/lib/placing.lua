@@ -7,7 +7,6 @@ local waiting = require("waiting")
 local groups = require("groups")
 
 local MERGES = space.prefix .. "merges"
-local now = space.now
 local placing = {}
 
 -- A place, and the schedule in which to wait for it.
@@ -25,7 +24,7 @@ end
 local function set_expiry(job, options, place)
   if options.expires then
     local at = options.expires.at and math.ceil((options.expires.at + space.offset_micros) / 1000)
-      or math.max(now, math.ceil(place / 1000)) + options.expires.after
+      or math.max(space.now, math.ceil(place / 1000)) + options.expires.after
     jobs.edit(job, { expires_at = at })
     timers.set("expire " .. job.id, at)
   end
@@ -36,7 +35,7 @@ local function merge(job, payload, options)
   local mode = options.merge
   local id = redis.call("HGET", MERGES, mode.key)
   if mode.kind == "throttle" then
-    return (timers.get("unmerge " .. mode.key) or 0) > now and id
+    return (timers.get("unmerge " .. mode.key) or 0) > space.now and id
   end
   local earlier = id and jobs.get(id)
   if not earlier or earlier.header.ran or earlier.header.failed or earlier.header.group ~= job.header.group then
@@ -67,10 +66,10 @@ end
 local function begin_merging(job, mode)
   redis.call("HSET", MERGES, mode.key, job.id)
   if mode.kind == "throttle" then
-    timers.set("unmerge " .. mode.key, now + mode.period)
+    timers.set("unmerge " .. mode.key, space.now + mode.period)
     return 0
   end
-  jobs.edit(job, { merge = mode.key, merged_at = now })
+  jobs.edit(job, { merge = mode.key, merged_at = space.now })
   if mode.kind == "sample" then
     return mode.period - math.floor((space.micros - space.offset_micros) / 1000) % mode.period
   end

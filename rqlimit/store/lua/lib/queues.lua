@@ -8,8 +8,13 @@ local space = require("space")
 local counts = require("counts")
 
 local QUEUES = space.prefix .. "queues"
-local cache, stirred = {}, {}
+local NONE = {}
+local cache, stirred
 local queues = {}
+
+space.on_begin(function()
+  cache, stirred = {}, {}
+end)
 
 -- {size, aging, paused, trees}, all optional. `trees` counts the lanes of each side tree.
 function queues.get(name)
@@ -40,29 +45,6 @@ function queues.stir(name)
   stirred[name] = true
 end
 
-local function has_branches(tree)
-  return redis.call("EXISTS", space.prefix .. "branch:" .. tree) == 1
-end
-
--- One token wakes one worker, which leaves another if it leaves work behind. So there is no herd.
-space.on_commit("queues", function()
-  for name in pairs(stirred) do
-    if has_branches(name) and queues.room(name) > 0 then
-      queues.ring(name)
-    else
-      redis.call("DEL", space.prefix .. "wake:" .. name)
-    end
-    for tree in pairs(queues.get(name).trees or {}) do
-      local worker = string.match(tree, "/(~.*)")
-      if worker and has_branches(tree) and queues.room(name, true) > 0 then
-        queues.ring(worker)
-      end
-    end
-  end
-end)
-
--- Loaded on demand (see scripts.py): a job with no limits or options needs nothing below.
-
 function queues.save(name)
   if next(cache[name]) then
     redis.call("HSET", QUEUES, name, cjson.encode(cache[name]))
@@ -79,5 +61,26 @@ function queues.count_side_lane(name, tree, change)
   queue.trees = next(trees) and trees or nil
   queues.save(name)
 end
+
+local function has_branches(tree)
+  return redis.call("EXISTS", space.prefix .. "branch:" .. tree) == 1
+end
+
+-- One token wakes one worker, which leaves another if it leaves work behind. So there is no herd.
+space.on_commit("queues", function()
+  for name in pairs(stirred) do
+    if has_branches(name) and queues.room(name) > 0 then
+      queues.ring(name)
+    else
+      redis.call("DEL", space.prefix .. "wake:" .. name)
+    end
+    for tree in pairs(queues.get(name).trees or NONE) do
+      local worker = string.match(tree, "/(~.*)")
+      if worker and has_branches(tree) and queues.room(name, true) > 0 then
+        queues.ring(worker)
+      end
+    end
+  end
+end)
 
 return queues

@@ -16,7 +16,6 @@ local crashes = require("crashes")
 
 local STRAY_MS = 86400000
 local UPDATES_KEPT = "1000"
-local now = space.now
 local reports = {}
 
 -- Reports that end a run. Each gets the job with its slots given back, the report, and the report's body.
@@ -41,7 +40,7 @@ function ending.release(job, report)
 end
 
 function ending.snooze(job, report)
-  claims.requeue(job, { snoozed_at = job.header.snoozed_at or now, ran = true }, report.delay)
+  claims.requeue(job, { snoozed_at = job.header.snoozed_at or space.now, ran = true }, report.delay)
 end
 
 -- RetryAfter. The gates have been paused; if the job waits for none of them, it waits out the delay itself.
@@ -50,7 +49,7 @@ function ending.defer(job, report)
   for _, gate in ipairs(report.pause or {}) do
     is_held_back = is_held_back or (job.header.gates[gate] and not job.header.kept[gate])
   end
-  local changes = { deferred_at = job.header.deferred_at or now, ran = true }
+  local changes = { deferred_at = job.header.deferred_at or space.now, ran = true }
   claims.requeue(job, changes, not is_held_back and report.delay)
 end
 
@@ -69,7 +68,7 @@ end
 
 -- The worker does not know the job's task.
 function ending.stray(job)
-  timers.set("stray " .. job.id, now + STRAY_MS)
+  timers.set("stray " .. job.id, space.now + STRAY_MS)
   claims.requeue(job, { stray = true })
 end
 
@@ -85,7 +84,7 @@ function interim.settle(job, report)
   if report.change < 0 then
     gates.refund(gate, -report.change, claims.granted_at(job))
   elseif gate.rate then
-    rates.charge(gate, report.change, now)
+    rates.charge(gate, report.change, space.now)
   end
 end
 
@@ -95,7 +94,7 @@ function interim.redate(job)
       rates.redate(gates.get(id), cost, claims.granted_at(job))
     end
   end
-  job.grant = space.digits(claims.place(job)) .. " " .. now
+  job.grant = space.digits(claims.place(job)) .. " " .. space.now
   claims.save(job, {})
 end
 
@@ -153,7 +152,7 @@ function reports.apply(worker, report, body)
   end
   local job = kind == "withdraw" and withdraw(worker, id) or claims.get(worker, id)
   for _, gate in ipairs(job and report.pause or {}) do
-    gates.back_off(gates.get(gate), now + report.delay, claims.granted_at(job))
+    gates.back_off(gates.get(gate), space.now + report.delay, claims.granted_at(job))
   end
   if not job then
     return

@@ -12,7 +12,11 @@ local space = require("space")
 
 local SCHEDULES = space.prefix .. "schedules"
 local MOST_HOLDERS_TRIED = 100
-local schedules = { now = math.floor((space.micros - space.offset_micros) / 1000) }
+local schedules = {}
+
+space.on_begin(function()
+  schedules.now = math.floor((space.micros - space.offset_micros) / 1000)
+end)
 
 local function holders_key(task)
   return space.prefix .. "holders:" .. task

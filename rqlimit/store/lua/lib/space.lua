@@ -1,44 +1,63 @@
--- The namespace: its keys, its format, its clock, and the end of every script.
+-- The namespace: its keys, its format, its clock, and the beginning and end of every script.
 --
 -- Times are milliseconds on the namespace's clock, which is Redis's TIME plus an offset that absorbs every
 -- step backwards. A job's *place* in line is its run-at time on that clock, in microseconds.
+--
+-- A module may outlive the call that defined it. So it sets what belongs to one call in `space.on_begin`, and
+-- keeps between calls only what stays true whatever happens in Redis, through `space.remember`.
 
 local FORMAT = 1
 local META = KEYS[1]
 -- Modules keep their changes in memory and write them once, each before those that it builds on.
-local COMMIT_ORDER = { "groups", "watchers", "lanes", "openings", "gates", "jobs", "queues", "counts" }
+local COMMIT_ORDER = { "groups", "watchers", "lanes", "tree", "openings", "gates", "jobs", "queues", "counts" }
 local MOST_ARGUMENTS = 4000 -- unpack() fails at 8,000. Even, so that pairs stay together.
+local SMALL = 1000
 
-local stored = redis.call("HMGET", META, "format", "clock", "offset", "place", "counter", "due", "keeper")
-if tonumber(stored[1] or FORMAT) > FORMAT then
-  error("RQLIMIT_FORMAT " .. stored[1] .. " " .. FORMAT, 0)
+local floor, format, huge = math.floor, string.format, math.huge
+local beginnings, flushes, small_digits = {}, {}, {}
+local stored, last_place
+local space = { prefix = string.sub(META, 1, -#"meta" - 1), remembered = 0 }
+
+-- Exact text for a whole number. `..` keeps only 14 digits, and Redis would format it slowly, as a float.
+local function digits(number)
+  local text = small_digits[number] or format("%d", number)
+  if number < SMALL and number >= 0 then
+    small_digits[number] = text
+  end
+  return text
+end
+space.digits = digits
+
+function space.on_begin(reset)
+  beginnings[#beginnings + 1] = reset
 end
 
-local time = redis.call("TIME")
-local wall = time[1] * 1000000 + time[2]
-local offset = math.max(tonumber(stored[3] or 0), tonumber(stored[2] or 0) - wall)
-local last_place = tonumber(stored[4] or 0)
-local due = tonumber(stored[6]) or math.huge
-local flushes = {}
-
-local space = {
-  prefix = string.sub(META, 1, -#"meta" - 1),
-  micros = wall + offset,
-  offset_micros = offset,
-  now = math.floor((wall + offset) / 1000),
-  counter = tonumber(stored[5] or 0), -- draws turns and fencing tokens
-  due = due, -- no timer or scheduled job is due before this microsecond
-  keeper = stored[7] or "", -- the one worker that wakes up at `due`
-  has_openings = false, -- see openings.lua, which a script without gates need not load
-  budget = 0, -- what is left for the bounded loop in progress
-}
-
--- Exact text for a whole number; `..` keeps only 14 digits.
-function space.digits(number)
-  return string.format("%d", number)
+function space.begin()
+  stored = redis.call("HMGET", META, "format", "clock", "offset", "place", "counter", "due", "keeper")
+  if tonumber(stored[1] or FORMAT) > FORMAT then
+    error("RQLIMIT_FORMAT " .. stored[1] .. " " .. FORMAT, 0)
+  end
+  local time = redis.call("TIME")
+  local wall = time[1] * 1000000 + time[2]
+  last_place = tonumber(stored[4] or 0)
+  space.offset_micros = math.max(tonumber(stored[3] or 0), tonumber(stored[2] or 0) - wall)
+  space.micros = wall + space.offset_micros
+  space.now = floor(space.micros / 1000)
+  space.now_text = digits(space.now)
+  space.counter = tonumber(stored[5] or 0) -- draws turns and fencing tokens
+  space.due, space.due_moved = tonumber(stored[6]) or huge, false -- nothing is due before this microsecond
+  space.keeper = stored[7] or "" -- the one worker that wakes up at `due`
+  space.budget = 0 -- what is left for the bounded loop in progress
+  for index = 1, #beginnings do
+    beginnings[index]()
+  end
 end
 
-space.now_text = space.digits(space.now)
+-- Keep a value for later calls, and return it. function.lua bounds how many are kept.
+function space.remember(memory, key, value)
+  memory[key], space.remembered = value, space.remembered + 1
+  return value
+end
 
 -- The first of `count` places, each later than any given out before.
 function space.take_places(count)
@@ -109,11 +128,10 @@ function space.commit(last_word)
     -- Too soon to leave to the workers' slow poll.
     redis.call("ZADD", space.prefix .. "alarm", "0", "")
   end
-  local digits = space.digits
   redis.call("HSET", META, "clock", digits(space.micros), "place", digits(last_place), "counter", digits(space.counter))
-  if space.due ~= due or space.keeper ~= stored[7] or offset ~= tonumber(stored[3]) then
-    local due_text = space.due < math.huge and digits(space.due) or "never"
-    redis.call("HSET", META, "format", FORMAT, "offset", digits(offset), "due", due_text, "keeper", space.keeper)
+  local due, offset = space.due < huge and digits(space.due) or "never", digits(space.offset_micros)
+  if due ~= stored[6] or space.keeper ~= stored[7] or offset ~= stored[3] then
+    redis.call("HSET", META, "format", FORMAT, "offset", offset, "due", due, "keeper", space.keeper)
   end
 end
 

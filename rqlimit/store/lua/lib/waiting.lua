@@ -14,8 +14,12 @@ local lanes = require("lanes")
 local TALLIED, COMMONEST = space.prefix .. "tallied", "scheduled default "
 local waiting = {
   delayed = { key = space.prefix .. "scheduled", offset = 0 },
-  dated = { key = space.prefix .. "dated", offset = space.offset_micros },
+  dated = { key = space.prefix .. "dated", offset = nil },
 }
+
+space.on_begin(function()
+  waiting.dated.offset = space.offset_micros
+end)
 
 local function count_scheduled(job, change)
   local header = job.header

@@ -7,8 +7,12 @@ local space = require("space")
 local WATCHERS = space.prefix .. "watchers"
 local REPLIES_TTL_MS = "120000" -- Readers watch again sooner than this, so expiry loses nothing.
 local FOLLOWED = "+" -- stands among a job's readers when someone follows its updates
-local topics, news = {}, {}
+local topics, news
 local watchers = {}
+
+space.on_begin(function()
+  topics, news = {}, {}
+end)
 
 function watchers.subscribe(topic, reader)
   local readers = redis.call("HGET", WATCHERS, topic) or " "
@@ -35,6 +39,9 @@ function watchers.follow_updates(id, reader)
 end
 
 space.on_commit("watchers", function()
+  if not topics[1] then
+    return
+  end
   local served, replies = {}, {}
   for index, readers in ipairs(space.bulk("HMGET", WATCHERS, topics)) do
     if readers then
