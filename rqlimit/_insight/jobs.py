@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ from rqlimit._info import JobStatus, limit_costs
 from rqlimit._insight.model import FailureGroup, JobPage, JobSummary
 from rqlimit._limits import key_text, whole_number
 from rqlimit.store import controls, listings, survey
-from rqlimit.store.listings import Row, Visit
+from rqlimit.store.listings import GateFilter, Row, Visit
 from rqlimit.store.request import Operation
 from rqlimit.store.store import Store
 from rqlimit.store.survey import Clock
-from rqlimit.store.text import gate_id, quote, unquote
+from rqlimit.store.text import quote, unquote
 
 Action: TypeAlias = Literal["cancel", "drop", "retry", "purge"]
 """To drop is to cancel a job only if it has not started."""
@@ -29,6 +30,7 @@ _ACTS_ON: dict[Action, tuple[JobStatus, ...]] = {
     "purge": (JobStatus.FAILED,),
 }
 _LISTED = (JobStatus.RUNNING, *_WAITING, JobStatus.FAILED)
+_FAILURES_GROUPED = 2000
 
 
 class Filters(TypedDict, total=False):
@@ -61,35 +63,37 @@ class JobFilter:
         if self.key is not None and self.limit is None:
             raise ConfigurationError("A key belongs to a limit. Name the limit too.")
 
-    def matcher(self) -> Callable[[Row], bool]:
-        queue, task, limit = (name and quote(name) for name in (self.queue, self.task, self.limit))
-        key = None if self.key is None else key_text(self.key)
-        gate = gate_id(self.limit or "", key)
+    def gates(self) -> GateFilter | None:
+        if self.limit is None:
+            return None
+        return GateFilter(self.limit, None if self.key is None else key_text(self.key))
 
-        def has_gate(each: str) -> bool:
-            name, _, shown = each.partition("=")
-            return name == limit and (key is None or each == gate or ("#" in shown and unquote(shown) == key))
+    def matcher(self) -> Callable[[Row], bool]:
+        queue, task = (name and quote(name) for name in (self.queue, self.task))
+        gates = self.gates()
 
         def matches(row: Row) -> bool:
             header = row.header
             return (
-                header.queue[0] != "~"
+                header.queue[0] != "~"  # Such a queue holds calls of `acquire`.
                 and (queue is None or header.queue == queue)
                 and (task is None or header.task == task)
                 and (self.error is None or row.error_type == self.error)
-                and (limit is None or any(map(has_gate, header.gates)))
+                and (gates is None or gates.matches(header.gates))
             )
 
         return matches
 
 
 class Selection:
-    """The jobs that matched at one time, so that what is confirmed is what is done. An id takes 15 bytes."""
+    """The jobs that matched at one time, so that what is confirmed is what is done.
 
-    def __init__(self, ids: Sequence[str] = ()) -> None:
+    A page of ids is one string, so that a million of them take 15 MB.
+    """
+
+    def __init__(self) -> None:
         self._pages: list[str] = []
         self._count = 0
-        self.add(ids)
 
     def add(self, ids: Sequence[str]) -> None:
         if ids:
@@ -103,8 +107,16 @@ class Selection:
         return self._count
 
 
-def list_jobs(store: Store, wanted: JobFilter, count: int | None = 50, offset: int = 0) -> Operation[JobPage]:
+def list_jobs(store: Store, wanted: JobFilter, count: int | None, offset: int) -> Operation[JobPage]:
     """Running, queued, scheduled and then failed jobs, unless the filter names a status."""
+    page, _ = yield from search(store, wanted, count, offset, most_requests=math.inf)
+    return page
+
+
+def search(
+    store: Store, wanted: JobFilter, count: int | None, offset: int, *, most_requests: float
+) -> Operation[tuple[JobPage, bool]]:
+    """Like `list_jobs`, and whether it gave up after `most_requests`. A rare match may cost a read of every job."""
     skip = whole_number(offset, "offset", 0)
     most = None if count is None else whole_number(count, "count", 1)
     clock = yield from survey.clock(store)
@@ -116,16 +128,17 @@ def list_jobs(store: Store, wanted: JobFilter, count: int | None = 50, offset: i
         skip = max(0, skip - len(rows))
         return most is None or len(found) <= most
 
-    yield from walk(store, wanted, [wanted.status] if wanted.status else _LISTED, clock, visit)
-    return JobPage([summary(row, clock) for row in found[:most]], most is not None and len(found) > most)
+    has_ended = yield from _ends_within(most_requests, _walk(store, wanted, _LISTED, clock, visit))
+    page = JobPage([summary(row, clock) for row in found[:most]], most is not None and len(found) > most)
+    return page, not has_ended
 
 
-def failures(store: Store, queue: str | None = None, sample: int = 2000) -> Operation[list[FailureGroup]]:
-    """Each queue's latest `sample` failures, by error and task, with the largest group first."""
+def failures(store: Store, queue: str | None) -> Operation[list[FailureGroup]]:
+    """Each queue's latest failures, by error and task, with the largest group first."""
     clock = yield from survey.clock(store)
     groups: list[FailureGroup] = []
-    for name in sorted((yield from survey.names(store))[0]) if queue is None else [queue]:
-        groups += yield from _failures_in(store, name, sample, clock)
+    for name in (yield from _queues(store, queue)):
+        groups += yield from _failures_in(store, name, clock)
     return sorted(groups, key=lambda group: -group.count)
 
 
@@ -143,7 +156,7 @@ def select(store: Store, action: Action, wanted: JobFilter) -> Operation[Selecti
         return True
 
     clock = yield from survey.clock(store)
-    yield from walk(store, wanted, [wanted.status] if wanted.status else statuses, clock, visit)
+    yield from _walk(store, wanted, statuses, clock, visit)
     return selection
 
 
@@ -157,38 +170,6 @@ def apply(store: Store, action: Action, selection: Selection, reason: str = "") 
 
 def act(store: Store, action: Action, wanted: JobFilter, reason: str = "") -> Operation[int]:
     return (yield from apply(store, action, (yield from select(store, action, wanted)), reason))
-
-
-def walk(
-    store: Store, wanted: JobFilter, statuses: Sequence[str], clock: Clock, visit: Visit
-) -> Operation[None]:
-    """Visit the matching jobs of each status in turn, until `visit` returns False."""
-    matches = wanted.matcher()
-    queues = sorted((yield from survey.names(store))[0]) if wanted.queue is None else [wanted.queue]
-    gate = yield from _gate_in_lanes(store, wanted)
-
-    def sift(rows: list[Row]) -> bool:
-        return visit([row for row in rows if row.status in statuses and matches(row)])
-
-    walks: list[Operation[bool]] = []
-    for status in statuses:
-        if status == JobStatus.FAILED:
-            walks += (listings.failed(store, queue, sift) for queue in queues)
-        elif wanted.error is not None:
-            continue
-        elif status == JobStatus.RUNNING:
-            walks.append(listings.running(store, sift))
-        elif status == JobStatus.QUEUED:
-            walks += (listings.queued(store, queue, gate, clock, sift) for queue in queues)
-            if JobStatus.SCHEDULED not in statuses:
-                walks.append(listings.scheduled(store, clock, sift, only_due=True))
-        elif status == JobStatus.SCHEDULED:
-            walks.append(listings.scheduled(store, clock, sift))
-        else:
-            walks.append(listings.finished(store, sift))
-    for each in walks:
-        if not (yield from each):
-            return
 
 
 def summary(row: Row, clock: Clock) -> JobSummary:
@@ -209,18 +190,71 @@ def summary(row: Row, clock: Clock) -> JobSummary:
     )
 
 
-def _gate_in_lanes(store: Store, wanted: JobFilter) -> Operation[str]:
-    """How a gate starts that every matching job's lane has, so that other lanes need not be read."""
-    if wanted.limit is None:
-        return ""
-    state = (yield from survey.gates(store, [quote(wanted.limit)]))[quote(wanted.limit)]
-    if state.declared and state.declared.ordered:
-        return ""  # A job that has kept its key waits in a lane without it.
-    key = None if wanted.key is None else key_text(wanted.key).partition("#")[0][:40]
-    return quote(wanted.limit) + ("" if key is None else f"={quote(key)}")
+def _walk(
+    store: Store, wanted: JobFilter, statuses: Sequence[str], clock: Clock, visit: Visit
+) -> Operation[None]:
+    """Visit the matching jobs of the filter's status, or else of each of these, until `visit` returns False."""
+    statuses = [wanted.status] if wanted.status else statuses
+    matches = wanted.matcher()
+    queues = yield from _queues(store, wanted.queue)
+    gates = yield from _gates_in_lanes(store, wanted)
+
+    def sift(rows: list[Row]) -> bool:
+        return visit([row for row in rows if row.status in statuses and matches(row)])
+
+    walks: list[Operation[bool]] = []
+    for status in statuses:
+        if status == JobStatus.FAILED:
+            walks += (listings.failed(store, queue, sift) for queue in queues)
+        elif wanted.error is not None:
+            continue
+        elif status == JobStatus.RUNNING:
+            walks.append(listings.running(store, sift))
+        elif status == JobStatus.QUEUED:
+            walks += (listings.queued(store, queue, gates, clock, sift) for queue in queues)
+            if JobStatus.SCHEDULED not in statuses:
+                walks.append(listings.scheduled(store, clock, sift, only_due=True))
+        elif status == JobStatus.SCHEDULED:
+            walks.append(listings.scheduled(store, clock, sift))
+        else:
+            walks.append(listings.finished(store, sift))
+    for each in walks:
+        if not (yield from each):
+            return
 
 
-def _failures_in(store: Store, queue: str, sample: int, clock: Clock) -> Operation[list[FailureGroup]]:
+def _ends_within(most_requests: float, operation: Operation[None]) -> Operation[bool]:
+    """Run an operation that only reads, and abandon it if it needs more requests."""
+    reply, sent = None, 0
+    while True:
+        try:
+            request = operation.send(reply)
+        except StopIteration:
+            return True
+        if sent >= most_requests:
+            return False
+        reply = yield request
+        sent += 1
+
+
+def _queues(store: Store, only: str | None) -> Operation[list[str]]:
+    if only is not None:
+        return [only]
+    queues, _ = yield from survey.names(store)
+    return sorted(queues)
+
+
+def _gates_in_lanes(store: Store, wanted: JobFilter) -> Operation[GateFilter | None]:
+    """What the lane of every matching job has, so that other lanes need not be read."""
+    gates = wanted.gates()
+    if not gates:
+        return None
+    declared = (yield from survey.gates(store, [gates.limit]))[gates.limit].declared
+    # A job that has kept its key of an ordered limit waits in a lane without it.
+    return None if declared and declared.ordered else gates
+
+
+def _failures_in(store: Store, queue: str, clock: Clock) -> Operation[list[FailureGroup]]:
     counts: Counter[tuple[str, str]] = Counter()
     latest: dict[tuple[str, str], Row] = {}
 
@@ -229,7 +263,7 @@ def _failures_in(store: Store, queue: str, sample: int, clock: Clock) -> Operati
             cause = (row.error_type or "", unquote(row.header.task))
             counts[cause] += 1
             latest.setdefault(cause, row)
-        return counts.total() <= sample
+        return counts.total() <= _FAILURES_GROUPED
 
     is_whole = yield from listings.failed(store, queue, visit)
     return [

@@ -14,12 +14,13 @@ from starlette.responses import Response
 
 from rqlimit._app import App
 from rqlimit._extras import MissingExtra
-from rqlimit._insight.jobs import Filters, JobFilter, act
+from rqlimit._insight.jobs import Filters, JobFilter, search
 from rqlimit._insight.status import read_limits, read_status
 from rqlimit._insight.wording import plain
 
 _KEYS_OF_ONE_LIMIT = 50
 _JOBS_ON_A_PAGE = 25
+_REQUESTS_FOR_A_PAGE = 250  # An open page repeats its search for as long as it stays open.
 _LONGEST_VALUE = 10_000
 _LARGEST_BODY = 64 * 1024
 _PATIENCE_SECONDS = 1  # The page asks again by itself, and should soon say that Redis is away.
@@ -76,8 +77,7 @@ class _Failures(_Change, tag="retry"):
     error: str
 
     async def apply(self, app: App) -> Any:
-        wanted = JobFilter(queue=self.queue, task=self.task, error=self.error)
-        return await app.store.arun(act(app.store, "retry", wanted))
+        return await app.aretry_jobs(queue=self.queue, task=self.task, error=self.error)
 
 
 _changes: msgspec.json.Decoder[_Limit | _Queue | _Job | _Failures] = msgspec.json.Decoder(
@@ -95,12 +95,10 @@ class Api:
         store = self._app.store
         status = await store.arun(read_status(store), patience=_PATIENCE_SECONDS)
         if name := request.query_params.get("limit"):
-            fuller = {
-                each.name: each for each in await store.arun(read_limits(store, name, _KEYS_OF_ONE_LIMIT))
-            }
-            status = dataclasses.replace(
-                status, limits=[fuller.get(each.name, each) for each in status.limits]
-            )
+            limits = {each.name: each for each in status.limits}
+            fuller = await store.arun(read_limits(store, name, _KEYS_OF_ONE_LIMIT))
+            limits |= {each.name: each for each in fuller}
+            status = dataclasses.replace(status, limits=list(limits.values()))
         return _json({**plain(status), "read_only": self._read_only})
 
     async def jobs(self, request: Request) -> Response:
@@ -109,9 +107,11 @@ class Api:
             offset = int(given.get("offset", 0))
         except ValueError:
             raise HTTPException(400, "offset must be a whole number.") from None
-        filters = {name: given[name] for name in Filters.__annotations__ if name in given}
-        page = await self._app.ajobs(count=_JOBS_ON_A_PAGE, offset=offset, **filters)
-        return _json({**plain(page), "offset": offset, "count": _JOBS_ON_A_PAGE})
+        wanted = JobFilter(**{name: given[name] for name in Filters.__annotations__ if name in given})
+        store = self._app.store
+        searching = search(store, wanted, _JOBS_ON_A_PAGE, offset, most_requests=_REQUESTS_FOR_A_PAGE)
+        page, is_partial = await store.arun(searching)
+        return _json({**plain(page), "offset": offset, "count": _JOBS_ON_A_PAGE, "is_partial": is_partial})
 
     async def job(self, request: Request) -> Response:
         job = self._app.job(request.query_params.get("id", ""))

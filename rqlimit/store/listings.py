@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from rqlimit._errors import CorruptJob
@@ -11,9 +11,9 @@ from rqlimit.store.header import FAILED, SUCCEEDED, Header, read_header, read_ou
 from rqlimit.store.request import Operation, Request
 from rqlimit.store.store import Store
 from rqlimit.store.survey import Clock, scan
-from rqlimit.store.text import quote
+from rqlimit.store.text import gate_id, quote, unquote
 
-_OLDEST_LANES = 250
+_LANES_AT_ONCE = 250
 
 
 class Row(NamedTuple):
@@ -29,6 +29,26 @@ class Row(NamedTuple):
 
 Visit: TypeAlias = Callable[[list[Row]], bool]
 """Returns whether to go on. So does each walk."""
+
+
+class GateFilter:
+    """All of a limit's gates, or that of one key. A long key may be given whole, or shortened as it is shown."""
+
+    def __init__(self, limit: str, key: str | None) -> None:
+        self.limit = quote(limit)
+        self._key = key
+        self._gate = gate_id(limit, key)
+        self.prefix = self.limit if key is None else f"{self.limit}={quote(key.partition('#')[0][:40])}"
+        """How each of these gates starts, whether or not its key is shortened."""
+
+    def matches(self, gates: Iterable[str]) -> bool:
+        return any(map(self._is_wanted, gates))
+
+    def _is_wanted(self, gate: str) -> bool:
+        limit, _, key = gate.partition("=")
+        if limit != self.limit:
+            return False
+        return self._key is None or gate == self._gate or ("#" in key and unquote(key) == self._key)
 
 
 def running(store: Store, visit: Visit) -> Operation[bool]:
@@ -48,12 +68,13 @@ def claim_row(worker: str, job_id: str, claim: bytes) -> Row:
     return Row(job_id, "running", _header(text), int(grant.split()[-1]), worker)
 
 
-def queued(store: Store, queue: str, gate: str, clock: Clock, visit: Visit) -> Operation[bool]:
-    """Lane by lane, starting with those that have waited longest; only lanes with a gate that starts so.
+def queued(store: Store, queue: str, gates: GateFilter | None, clock: Clock, visit: Visit) -> Operation[bool]:
+    """Lane by lane, starting with those that have waited longest. Lanes that lack the `gates` are not read.
 
     Jobs that came after the walk began are left out, so that it ends however fast they come.
     """
-    index, mark = store.key(f"lanes:{quote(queue)}"), f"|{gate}".encode()
+    index = store.key(f"lanes:{quote(queue)}")
+    pattern = f"*|{gates.prefix}*" if gates else "*"
     last_place = int((yield Request(("HGET", store.key("meta"), "place"))) or 0)
     highest = str(max(last_place, (clock.now + 1) * 1000))
 
@@ -61,15 +82,15 @@ def queued(store: Store, queue: str, gate: str, clock: Clock, visit: Visit) -> O
         return Row(job_id, "queued", _header(text, quote(queue)), score / 1000)
 
     def read(lanes: Sequence[bytes]) -> Operation[bool]:
-        keys = [store.key(f"lane:{lane.decode()}") for lane in lanes if mark in lane]
-        return _browse(store, "up", highest, keys, row, visit)
+        wanted = [lane for lane in map(bytes.decode, lanes) if not gates or gates.matches(_gates_of(lane))]
+        return _browse(store, "up", highest, [store.key(f"lane:{lane}") for lane in wanted], row, visit)
 
-    oldest = yield Request(("ZRANGE", index, 0, _OLDEST_LANES - 1))
+    oldest = yield Request(("ZRANGE", index, 0, _LANES_AT_ONCE - 1))
     if not (yield from read(oldest)):
         return False
     seen, cursor = set(oldest), None
-    while len(oldest) == _OLDEST_LANES and (cursor is None or int(cursor)):
-        cursor, page = yield Request(("ZSCAN", index, cursor or 0, "MATCH", f"*|{gate}*", "COUNT", 1000))
+    while len(oldest) == _LANES_AT_ONCE and (cursor is None or int(cursor)):
+        cursor, page = yield Request(("ZSCAN", index, cursor or 0, "MATCH", pattern, "COUNT", 1000))
         if not (yield from read([lane for lane in page[::2] if lane not in seen])):
             return False
     return True
@@ -121,13 +142,18 @@ def _browse(
 ) -> Operation[bool]:
     after = (b"", b"")
     while keys:
-        page = keys[:_OLDEST_LANES]
+        page = keys[:_LANES_AT_ONCE]
         done, rows = yield store.script("browse", direction, highest, *after, *page)
         after = (b"", b"") if done == len(page) else (rows[-1][2], rows[-1][0])
         keys = keys[done:]
         if not visit([make(job_id.decode(), float(score), *rest) for _, job_id, score, *rest in rows]):
             return False
     return True
+
+
+def _gates_of(lane: str) -> list[str]:
+    _tree, _priority, _strand, *gates = lane.split("|")
+    return gates
 
 
 @functools.lru_cache(256)

@@ -159,6 +159,13 @@ async def test_listing_gives_each_job_once_across_lanes_and_ties(tasks):
     assert not await app.ajobs()
 
 
+@pytest.mark.parametrize("key", ["", "a#b", "*[", "x" * 300, "é" * 300, "a#" + "b" * 300], ids=range(6))
+def test_a_key_finds_its_own_jobs_whole_or_as_it_is_shown(tasks, key):
+    job, _ = tasks.hold.enqueue(key), tasks.hold.enqueue(f"{key}!")
+    for given in (key, job.info().limits[0].key):
+        assert [each.id for each in tasks.app.jobs(limit="slots", key=given)] == [job.id]
+
+
 def test_destroying_needs_a_choice_and_consent(tasks):
     kept, job = tasks.add.using(queue="other").enqueue(1, 2), tasks.add.enqueue(1, 2)
     cli("job", "cancel", code=2)

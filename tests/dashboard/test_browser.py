@@ -60,6 +60,15 @@ def button(page, name):
     return page.get_by_role("button", name=name, exact=True).first
 
 
+async def test_a_search_that_gives_up_says_so(shop, visit, monkeypatch):
+    monkeypatch.setattr("rqlimit.dashboard.api._REQUESTS_FOR_A_PAGE", 1)
+    shop.serve.enqueue("a")
+    page = await visit(shop.app)
+    await link(page, "Jobs").click()
+    await expect(page.get_by_text("too many jobs to search")).to_be_visible()
+    await expect(page.get_by_text("No job matches")).to_have_count(0)
+
+
 async def test_an_operator_finds_why_a_job_waits_and_unblocks_it(project, shop, visit):
     holder, waiter = shop.serve.enqueue(MARKUP), shop.serve.enqueue(MARKUP)
     project.worker()

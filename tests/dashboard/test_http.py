@@ -88,6 +88,47 @@ async def test_jobs_come_in_pages_and_their_values_as_bounded_text(app):
     assert len(shown["args"]) < 11_000
 
 
+def requests_sent(app, monkeypatch):
+    """A list that gains each request of the app's async operations."""
+    sent, arun = [], app.store.arun
+
+    def noting(operation):
+        reply = None
+        try:
+            while True:
+                sent.append(operation.send(reply))
+                reply = yield sent[-1]
+        except StopIteration as stop:
+            return stop.value
+
+    monkeypatch.setattr(app.store, "arun", lambda operation, **options: arun(noting(operation), **options))
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("question", "found", "is_partial"),
+    [
+        ({"limit": "slots", "key": "k"}, 1, False),  # Every other key starts with it.
+        ({"limit": "slot"}, 0, False),
+        ({"task": "rare"}, 1, True),
+        ({"offset": 5900}, 0, True),
+    ],
+)
+async def test_a_page_of_jobs_takes_few_requests_however_many_wait(
+    app, monkeypatch, question, found, is_partial
+):
+    @app.task(limits=[rqlimit.Concurrency("slots", 1).by("key")])
+    def common(key): ...
+
+    app.task(lambda: None, name="rare").enqueue()
+    rqlimit.enqueue_many(common.prepare(key) for key in [*(f"k{i % 100}" for i in range(6000)), "k"])
+    monkeypatch.setattr("rqlimit.dashboard.api._REQUESTS_FOR_A_PAGE", 15)
+    sent = requests_sent(app, monkeypatch)
+    page = (await client(create_app(app)).get("/api/jobs", params=question)).json()
+    assert (len(page["jobs"]), page["is_partial"]) == (found, is_partial)
+    assert 0 < len(sent) <= 16
+
+
 async def test_a_retry_takes_one_group_and_not_its_namesakes(app):
     def fail():
         raise ValueError

@@ -1,7 +1,7 @@
 // Building and updating the page. Nothing here parses markup, so users' text can only ever be text.
 
 const SVG_TAGS = new Set(["svg", "path", "line", "rect"]);
-const HANDLERS = ["onclick", "onchange", "onsubmit", "onpointermove", "onpointerleave"];
+const HANDLERS = ["onclick", "onsubmit", "onpointermove", "onpointerleave"];
 
 /** `h("a.button.primary", { href }, "text", node, [more])`. Children that are null or false are left out. */
 export function h(selector, ...children) {

@@ -237,7 +237,7 @@ export function jobsTable(jobs, now) {
 
 /** The page of jobs in `detail`, with links that stay on the page called `page`. */
 export function jobsCard({ status, detail, params }, page) {
-  const { jobs, offset, count: length, has_more } = detail;
+  const { jobs, offset, count: length, has_more, is_partial } = detail;
   const tab = (name) =>
     h(
       "a",
@@ -251,7 +251,9 @@ export function jobsCard({ status, detail, params }, page) {
   return card(
     "Jobs",
     h("nav", { "aria-label": "Status" }, [undefined, "running", "queued", "scheduled", "failed"].map(tab)),
-    jobsTable(jobs, status.at),
+    (jobs.length > 0 || !is_partial) && jobsTable(jobs, status.at),
+    is_partial &&
+      h("p.notice.warn", "There are too many jobs to search them all here. `rqlimit job list` does."),
     (offset > 0 || has_more) &&
       h(
         "div.actions",
