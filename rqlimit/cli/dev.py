@@ -6,19 +6,11 @@ import click
 
 from rqlimit.cli.common import connection_options
 from rqlimit.cli.dashboard import DEFAULT_PORT
+from rqlimit.cli.worker import work_options
 
 
 @click.command()
-@click.argument("modules", nargs=-1, metavar="[MODULE]...")
-@click.option("--concurrency", "-c", default=10, help="How many jobs run at once.")
-@click.option(
-    "--queue",
-    "-q",
-    "queues",
-    multiple=True,
-    metavar="NAME[:WEIGHT]",
-    help="Repeat it for several.  [default: default, and each that a task names]",
-)
+@work_options(queues_help="Repeat it for several.  [default: default, and each that a task names]")
 @click.option("--grace", default="2s", metavar="TIME", help="How long jobs may finish before a reload.")
 @click.option(
     "--port",

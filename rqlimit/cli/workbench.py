@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import importlib.util
 import logging
-import signal
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from rqlimit.dashboard import create_app
 from rqlimit.dashboard.server import Server
 from rqlimit.runtime.logs import log
 from rqlimit.runtime.settings import WorkerSettings
-from rqlimit.runtime.supervisor import Supervisor
+from rqlimit.runtime.supervisor import Supervisor, take_stop_signals
 from rqlimit.runtime.survey import Survey, survey
 from rqlimit.store import exchanges
 from rqlimit.store.local_server import LocalServer
@@ -53,7 +52,7 @@ class Workbench:
 
     async def run(self) -> None:
         """Until a signal. Only what no edit can cure, such as a port that is taken, raises."""
-        self._take_signals()
+        take_stop_signals(self._on_signal)
         with self._services:
             dashboard = self._services.enter_context(self._dashboard())
             log.info("dashboard started", url=dashboard.url)
@@ -89,8 +88,6 @@ class Workbench:
         self._supervisor = Supervisor(settings, 1, self._app.url, self._app.namespace)
         try:
             working = asyncio.create_task(self._supervisor.run())
-            await asyncio.sleep(0)  # It takes the signals as it starts.
-            self._take_signals()
             await _until(working, self._interrupted)
             if not working.done():
                 self._supervisor.stop()
@@ -142,12 +139,8 @@ class Workbench:
                 log.info("reloading", changed=", ".join(Path(path).name for path in paths[:5]))
                 self._interrupted.set()
 
-    def _take_signals(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, self._on_signal)
-
     def _on_signal(self) -> None:
-        if self._stopping.is_set() and self._supervisor:
+        if self._stopping.is_set() and self._supervisor:  # A second signal hurries the drain.
             self._supervisor.stop()
         self._stop()
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import click
 
-from rqlimit.cli.common import connection_options
+from rqlimit.cli.common import F, connection_options
 
 
 def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | None) -> int | None:
@@ -20,17 +21,22 @@ def _bytes(_context: click.Context, _parameter: click.Parameter, text: str | Non
     return int(float(match[1]) * 1024 ** ("kmg".index(match[2]) + 1))
 
 
+def work_options(*, queues_help: str) -> Callable[[F], F]:
+    """What to run, and how much of it at once. `rqlimit dev` takes these too."""
+    modules = click.argument("modules", nargs=-1, metavar="[MODULE]...")
+    concurrency = click.option(
+        "--concurrency", "-c", default=10, help="How many jobs this command runs at once."
+    )
+    queues = click.option("--queue", "-q", "queues", multiple=True, metavar="NAME[:WEIGHT]", help=queues_help)
+    return lambda command: modules(concurrency(queues(command)))
+
+
 @click.command()
-@click.argument("modules", nargs=-1, metavar="[MODULE]...")
-@click.option("--concurrency", "-c", default=10, help="How many jobs this command runs at once.")
-@click.option("--processes", default=1, type=click.IntRange(1), help="How many processes share them.")
+@work_options(
+    queues_help="Repeat it for several: in strict order, or by weight if any has one.  [default: default]"
+)
 @click.option(
-    "--queue",
-    "-q",
-    "queues",
-    multiple=True,
-    metavar="NAME[:WEIGHT]",
-    help="Repeat it for several: in strict order, or by weight if any has one.  [default: default]",
+    "--processes", default=1, type=click.IntRange(1), help="How many processes share --concurrency."
 )
 @click.option(
     "--cluster-concurrency", type=int, help="Set the semaphore that all workers of these queues share."
@@ -80,12 +86,11 @@ def worker(
 
     import asyncio
     import dataclasses
-    from typing import cast
 
     from rqlimit.runtime import logs
     from rqlimit.runtime.discovery import module_names
     from rqlimit.runtime.settings import WorkerOptions, WorkerSettings
-    from rqlimit.runtime.supervisor import Supervisor
+    from rqlimit.runtime.supervisor import Supervisor, take_stop_signals
 
     settings = dataclasses.replace(
         WorkerSettings.of(cast(WorkerOptions, options)),
@@ -96,4 +101,10 @@ def worker(
     )
     health = (health_host.strip() or "127.0.0.1", health_port) if health_port else None
     logs.configure(log_level)
-    asyncio.run(Supervisor(settings, processes, url, namespace).run(health))
+
+    async def supervise() -> None:
+        supervisor = Supervisor(settings, processes, url, namespace)
+        take_stop_signals(supervisor.stop)
+        await supervisor.run(health)
+
+    asyncio.run(supervise())

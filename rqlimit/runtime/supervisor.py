@@ -8,6 +8,7 @@ import dataclasses
 import math
 import signal
 import time
+from collections.abc import Callable
 
 from rqlimit._errors import ConfigurationError, RedisRefused, RedisUnavailable, RqlimitError
 from rqlimit._exchanger import background
@@ -25,15 +26,19 @@ from rqlimit.store.warmup import load_driver
 
 _LONGEST_BACKOFF_SECONDS = 30
 _PARTING_SECONDS = 5  # How long a stopping supervisor tries to hand jobs back. Their lease does it otherwise.
+_AMPLE_LEASE_SECONDS = 30
+
+
+def take_stop_signals(handler: Callable[[], None]) -> None:
+    """Call `handler` on the running loop at SIGINT, SIGTERM and, except under nohup, SIGHUP."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, handler)
 
 
 class Supervisor:
     def __init__(
-        self,
-        settings: WorkerSettings,
-        processes: int = 1,
-        url: str | None = None,
-        namespace: str | None = None,
+        self, settings: WorkerSettings, processes: int, url: str | None, namespace: str | None
     ) -> None:
         if processes > settings.concurrency:
             raise ConfigurationError(
@@ -51,14 +56,10 @@ class Supervisor:
         self._has_keeper = asyncio.Event()
 
     async def run(self, health: tuple[str, int] | None = None) -> None:
-        """Until a signal, or the end of a burst. Raises if the first child cannot start.
+        """Until `stop`, or the end of a burst. Raises if the first child cannot start.
 
         `health` is the host and port at which to answer probes.
         """
-        loop = asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) is not signal.SIG_IGN:  # Respect nohup.
-                loop.add_signal_handler(number, self.stop)
         probes = {"/live": self.why_not_live, "/ready": self.why_not_ready}
         async with (
             serving_probes(*health, probes) if health else contextlib.nullcontext(),
@@ -91,8 +92,9 @@ class Supervisor:
         return None if any(child.has_fresh_lease for child in claiming) else "the lease cannot be renewed"
 
     async def _keep_all_filled(self) -> None:
-        # Only a child can tell whether the URL needs it, and by then this would use up the child's lease.
-        await asyncio.to_thread(load_driver)
+        # Only a child can tell whether the URL needs the driver, and by then its lease has begun to run.
+        if self.settings.lease < _AMPLE_LEASE_SECONDS:
+            await asyncio.to_thread(load_driver)
         async with asyncio.TaskGroup() as tasks:
             for share in self._shares:
                 tasks.create_task(self._keep_filled(share, tasks))

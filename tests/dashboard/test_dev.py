@@ -92,6 +92,18 @@ def test_it_reloads_and_survives_a_syntax_error(start, tasks, namespace):
     assert "Traceback" not in dev.output
 
 
+def test_under_nohup_it_outlives_its_terminal(start, tasks, namespace):
+    usual = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        dev = start("dev", "chores", "--namespace", namespace)
+    finally:
+        signal.signal(signal.SIGHUP, usual)
+    dev.wait_for("worker started")
+    dev.process.send_signal(signal.SIGHUP)
+    assert produce(tasks, "answer.enqueue().result(30)", RQLIMIT_NAMESPACE=namespace) == "1"
+    assert "draining" not in dev.output
+
+
 def test_a_producer_finds_the_local_server_and_its_data_outlives_a_kill(start, tasks, unconfigured):
     port = free_port()
     environment = unconfigured(port)

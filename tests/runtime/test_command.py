@@ -90,6 +90,14 @@ def test_modules_come_from_arguments_then_the_environment_then_pyproject(tmp_pat
             module_names([])
 
 
+@pytest.mark.parametrize(("lease", "is_loaded"), [("60s", False), ("5s", True)])
+def test_the_driver_for_tls_is_loaded_ahead_only_to_spare_a_short_lease(project, lease, is_loaded):
+    project.tasks("@task\ndef job(): ...")
+    worker = project.worker("--burst", "--lease", lease, PYTHONPROFILEIMPORTTIME="1")
+    assert worker.wait() == 0
+    assert ("redis.connection" in worker.output) == is_loaded
+
+
 def test_a_child_that_cannot_start_again_is_tried_ever_less_often(project):
     tasks = project.tasks("""
         if is_open("broken"):
