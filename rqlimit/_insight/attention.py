@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from datetime import datetime
 
-from rqlimit._insight.model import Finding, KeyStatus, LimitStatus, Pause, QueueStatus, Severity, Status
-from rqlimit._insight.wording import command, counted, relative, when
+from rqlimit._insight.model import Finding, KeyStatus, LimitStatus, QueueStatus, Status
+from rqlimit._insight.wording import (
+    backing_off,
+    command,
+    counted,
+    key_to_type,
+    limit_name,
+    paused_by,
+    set_to_zero,
+    worker_command,
+)
 
 UNDECLARED_REMEDY = "Start a worker whose code declares it."
 _NEARLY_FULL = 0.9
@@ -32,34 +40,22 @@ def findings(status: Status, stranded_jobs: int) -> list[Finding]:
     return sorted(found, key=lambda finding: finding.severity != "error")
 
 
-def limit_name(limit: str, key: str | None) -> str:
-    return f"Limit {limit!r}" if key is None else f"Key {key!r} of limit {limit!r}"
-
-
-def paused_by(pause: Pause, now: datetime) -> str:
-    until = when(pause.until, now) if pause.until else "it is resumed"
-    return f"was paused by {pause.by} {relative(pause.since, now)}, until {until}"
-
-
 def _of_queue(queue: QueueStatus, status: Status) -> Iterator[Finding]:
-    name, space = queue.name, status.namespace
-    if not queue.workers and (queue.queued or queue.scheduled):
-        message = (
-            f"Queue {name!r} has {counted(queue.queued + queue.scheduled, 'job')} waiting and no live worker."
-        )
-        severity: Severity = "error" if queue.queued else "warning"
-        yield Finding(severity, "workers", message, "Start one.", command(space, "worker", queue=name))
-    for task in queue.unknown_tasks if queue.workers else ():
-        message = f"No live worker of queue {name!r} knows the task {task!r}."
-        yield Finding(
-            "error", "tasks", message, "Start one that imports it.", command(space, "worker", queue=name)
-        )
+    name, namespace = queue.name, status.namespace
+    start_one = worker_command(namespace, name)
+    if queue.workers:
+        for task in queue.unknown_tasks:
+            message = f"No live worker of queue {name!r} knows the task {task!r}."
+            yield Finding("error", "tasks", message, "Start one that imports it.", start_one)
+    elif waiting := queue.queued + queue.scheduled:
+        message = f"Queue {name!r} has {counted(waiting, 'job')} waiting and no live worker."
+        yield Finding("error" if queue.queued else "warning", "workers", message, "Start one.", start_one)
     if queue.paused:
-        message = f"Queue {name!r} {paused_by(queue.paused, status.at)}."
-        yield Finding("warning", "paused", message, "Resume it.", command(space, "queue resume", name))
+        message = paused_by(f"Queue {name!r}", queue.paused, status.at)
+        yield Finding("warning", "paused", message, "Resume it.", command(namespace, "queue resume", name))
     if queue.failed:
         message = f"Queue {name!r} has {counted(queue.failed, 'failed job')}."
-        listing = command(space, "job list", status="failed", queue=name)
+        listing = command(namespace, "job list", status="failed", queue=name)
         yield Finding("warning", "failures", message, "Retry or purge them.", listing)
 
 
@@ -67,20 +63,17 @@ def _of_limit(limit: LimitStatus, status: Status) -> Iterator[Finding]:
     if limit.kind == "undeclared":
         message = f"Limit {limit.name!r} has no size, and blocks {counted(limit.backlog, 'job')}."
         yield Finding("error" if limit.backlog else "warning", "limits", message, UNDECLARED_REMEDY)
-    parts: list[LimitStatus | KeyStatus] = [limit, *limit.keys]
-    for part in parts:
-        key = part.key if isinstance(part, KeyStatus) else None
-        subject, typed = limit_name(limit.name, key), "KEY" if getattr(part, "is_shortened", False) else key
+    parts: list[tuple[LimitStatus | KeyStatus, str | None, str | None]] = [(limit, None, None)]
+    parts += ((each, each.key, key_to_type(each.key, is_shortened=each.is_shortened)) for each in limit.keys)
+    for part, key, typed in parts:
+        subject = limit_name(limit.name, key)
         if part.paused:
             resume = command(status.namespace, "limit resume", limit.name, key=typed)
-            yield Finding(
-                "warning", "paused", f"{subject} {paused_by(part.paused, status.at)}.", "Resume it.", resume
-            )
+            message = paused_by(subject, part.paused, status.at)
+            yield Finding("warning", "paused", message, "Resume it.", resume)
         if part.override == 0:
             reset = command(status.namespace, "limit reset", limit.name, key=typed)
-            yield Finding(
-                "warning", "paused", f"{subject} is set to 0, and admits nothing.", "Reset it.", reset
-            )
+            yield Finding("warning", "paused", set_to_zero(subject), "Reset it.", reset)
         if part.retry_at:
-            message = f"{subject} was told by its API to wait until {when(part.retry_at, status.at)}."
+            message = backing_off(subject, part.retry_at, status.at)
             yield Finding("warning", "backoff", message, "If this keeps happening, lower the limit.")

@@ -31,9 +31,8 @@ def examine(store: Store) -> Operation[list[Finding]]:
         ("workers", "No jobs wait in a queue that lacks a worker."),
         ("limits", "Every limit has a size."),
     ):
-        found += [each for each in status.attention if each.check == check] or [
-            Finding("ok", check, all_well)
-        ]
+        problems = [each for each in status.attention if each.check == check]
+        found += problems or [Finding("ok", check, all_well)]
     found += yield from _audit(store, status)
     return found + [each for each in status.attention if each not in found]
 
@@ -44,10 +43,8 @@ def _untold(check: str, advice: str) -> Finding:
 
 def _version(info: dict[str, str]) -> Finding:
     server = "Valkey" if "valkey_version" in info else "Redis"
-    version, remedy = (
-        info.get(f"{server.lower()}_version"),
-        f"Use Redis {_OLDEST_TESTED} or later, or Valkey.",
-    )
+    version = info.get(f"{server.lower()}_version")
+    remedy = f"Use Redis {_OLDEST_TESTED} or later, or Valkey."
     if not version:
         return Finding("warning", "version", "The server does not tell its version.", remedy)
     if int(version.partition(".")[0]) < _OLDEST_TESTED:

@@ -26,12 +26,14 @@ from rqlimit._limits import whole_number
 from rqlimit.store import health, listings, schedules, survey, tallies
 from rqlimit.store.request import Operation
 from rqlimit.store.store import Store
-from rqlimit.store.survey import Clock, GateState, LimitState, Paused, QueueState, WorkerState
+from rqlimit.store.survey import Clock, GateState, GroupProgress, LimitState, Paused, QueueState, WorkerState
 from rqlimit.store.tallies import Figures, percentile
 from rqlimit.store.text import split_gate
 
-KEYS_SHOWN, MOST_KEYS = 5, 200
-_JOBS_SHOWN, _GROUPS_SHOWN = 10, 20
+KEYS_SHOWN = 5
+_MOST_KEYS = 200
+_JOBS_SHOWN = 10
+_GROUPS_SHOWN = 20
 
 
 def read_status(store: Store, keys: int = KEYS_SHOWN) -> Operation[Status]:
@@ -49,9 +51,8 @@ def read_status(store: Store, keys: int = KEYS_SHOWN) -> Operation[Status]:
     queues = []
     for name, state in (yield from survey.queues(store, sorted(queue_names))).items():
         serving = [worker.id for worker in workers if name in worker.queues]
-        queues.append(
-            (yield from _queue(store, name, state, serving, _activity(by_queue[name], seconds), clock))
-        )
+        activity = _activity(by_queue[name], seconds)
+        queues.append((yield from _queue(store, name, state, serving, activity, clock)))
 
     open_groups, groups = yield from survey.open_groups(store, _GROUPS_SHOWN)
     info = yield from health.server_info(store, "memory")
@@ -68,20 +69,7 @@ def read_status(store: Store, keys: int = KEYS_SHOWN) -> Operation[Status]:
         limits=(yield from _limits(store, limit_names, keys, clock)),
         workers=workers,
         open_groups=open_groups,
-        groups=[
-            GroupStatus(
-                name,
-                clock.moment(g.opened),
-                g.total,
-                g.pending,
-                g.running,
-                g.succeeded,
-                g.failed,
-                g.cancelled,
-                g.size,
-            )
-            for name, g in groups.items()
-        ],
+        groups=[_group(name, progress, clock) for name, progress in groups.items()],
         schedules=(yield from _schedules(store)),
         memory=Memory(used, most, info.get("maxmemory_policy")),
     )
@@ -89,9 +77,7 @@ def read_status(store: Store, keys: int = KEYS_SHOWN) -> Operation[Status]:
     return replace(status, attention=attention.findings(status, stranded))
 
 
-def read_limits(
-    store: Store, name: str | None = None, keys: int = KEYS_SHOWN
-) -> Operation[list[LimitStatus]]:
+def read_limits(store: Store, name: str | None, keys: int) -> Operation[list[LimitStatus]]:
     """All limits, or the one with this name if it exists."""
     clock = yield from survey.clock(store)
     _, names = yield from survey.names(store)
@@ -99,24 +85,11 @@ def read_limits(
 
 
 def live_workers(leased: dict[str, WorkerState], clock: Clock) -> list[WorkerStatus]:
-    workers = []
-    for name, state in leased.items():
-        if state.role == "worker" and state.ends > clock.now:
-            rows = [listings.claim_row(name, job, claim.encode()) for job, claim in state.claims.items()]
-            jobs = [summary(row, clock) for row in sorted(rows, key=lambda row: row.at)]
-            times = clock.moment(state.started), clock.moment(state.ends)
-            workers.append(
-                WorkerStatus(
-                    name,
-                    state.host,
-                    state.pid,
-                    list(state.queues),
-                    state.concurrency,
-                    state.running,
-                    *times,
-                    jobs,
-                )
-            )
+    workers = [
+        _worker(name, state, clock)
+        for name, state in leased.items()
+        if state.role == "worker" and state.ends > clock.now
+    ]
     return sorted(workers, key=lambda worker: (worker.host, worker.pid))
 
 
@@ -125,6 +98,35 @@ def pause_of(paused: Paused | None, clock: Clock) -> Pause | None:
     if not paused or (paused.ends and paused.ends <= clock.now):
         return None
     return Pause(paused.by, clock.moment(paused.at), clock.moment(paused.ends) if paused.ends else None)
+
+
+def _worker(name: str, state: WorkerState, clock: Clock) -> WorkerStatus:
+    rows = [listings.claim_row(name, job_id, claim.encode()) for job_id, claim in state.claims.items()]
+    return WorkerStatus(
+        id=name,
+        host=state.host,
+        pid=state.pid,
+        queues=list(state.queues),
+        concurrency=state.concurrency,
+        running=state.running,
+        started_at=clock.moment(state.started),
+        lease_ends_at=clock.moment(state.ends),
+        jobs=[summary(row, clock) for row in sorted(rows, key=lambda row: row.at)],
+    )
+
+
+def _group(name: str, progress: GroupProgress, clock: Clock) -> GroupStatus:
+    return GroupStatus(
+        id=name,
+        opened_at=clock.moment(progress.opened),
+        total=progress.total,
+        pending=progress.pending,
+        running=progress.running,
+        succeeded=progress.succeeded,
+        failed=progress.failed,
+        cancelled=progress.cancelled,
+        concurrency=progress.size,
+    )
 
 
 def _schedules(store: Store) -> Operation[list[ScheduleStatus]]:
@@ -156,7 +158,7 @@ def _queue(
 
 
 def _limits(store: Store, names: Iterable[str], keys: int, clock: Clock) -> Operation[list[LimitStatus]]:
-    states = yield from survey.limits(store, sorted(names), whole_number(keys, "keys", 1, MOST_KEYS))
+    states = yield from survey.limits(store, sorted(names), whole_number(keys, "keys", 1, _MOST_KEYS))
     return [_limit(name, state, clock) for name, state in states.items()]
 
 
@@ -185,9 +187,15 @@ def _limit(name: str, state: LimitState, clock: Clock) -> LimitStatus:
 
 
 def _key(gate_id: str, gate: GateState, clock: Clock) -> KeyStatus:
-    key, paused = split_gate(gate_id)[1] or "", pause_of(gate.paused, clock)
     return KeyStatus(
-        key, gate.size, gate.used, gate.queued, gate.override, paused, _retry_at(gate, clock), "#" in gate_id
+        key=split_gate(gate_id)[1] or "",
+        size=gate.size,
+        used=gate.used,
+        backlog=gate.queued,
+        override=gate.override,
+        paused=pause_of(gate.paused, clock),
+        retry_at=_retry_at(gate, clock),
+        is_shortened="#" in gate_id,
     )
 
 

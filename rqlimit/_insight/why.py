@@ -6,14 +6,28 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from datetime import datetime
 
 from rqlimit._errors import JobNotFound
 from rqlimit._info import JobStatus, status_of
-from rqlimit._insight.attention import UNDECLARED_REMEDY, limit_name, paused_by
+from rqlimit._insight.attention import UNDECLARED_REMEDY
 from rqlimit._insight.jobs import summary
 from rqlimit._insight.model import JobSummary, Reason, Why
 from rqlimit._insight.status import live_workers, pause_of
-from rqlimit._insight.wording import amount, command, counted, relative, span, when
+from rqlimit._insight.wording import (
+    amount,
+    backing_off,
+    command,
+    counted,
+    key_to_type,
+    limit_name,
+    paused_by,
+    relative,
+    set_to_zero,
+    span,
+    when,
+    worker_command,
+)
 from rqlimit.store import listings, results, survey
 from rqlimit.store.header import FAILED, SUCCEEDED, Header, Outcome, read_error
 from rqlimit.store.listings import Row
@@ -49,12 +63,9 @@ def explain(store: Store, job_id: str, group: str = "") -> Operation[Why]:
         yield from inquiry.of_wait(status, due)
     reasons = sorted(inquiry.reasons, key=_precedence)
     is_stuck = any(reason.kind in _HAS_NO_KNOWN_END and not reason.until for reason in reasons)
-    start = max(filter(None, (reason.until for reason in reasons)), default=None)
+    start = None if is_stuck else max(filter(None, (reason.until for reason in reasons)), default=None)
     remedy = next(filter(None, (reason.command for reason in reasons)), None)
-    ahead = inquiry.position.ahead
-    return Why(
-        job_id, status, inquiry.task, inquiry.queue, reasons, ahead, None if is_stuck else start, remedy
-    )
+    return Why(job_id, status, inquiry.task, inquiry.queue, reasons, inquiry.position.ahead, start, remedy)
 
 
 def _precedence(reason: Reason) -> tuple[bool, bool, float]:
@@ -68,28 +79,34 @@ def _ending(store: Store, job_id: str, outcome: Outcome, clock: Clock) -> Reason
     if outcome.code == SUCCEEDED:
         return Reason("succeeded", f"It succeeded {ended}.")
     if outcome.code != FAILED:
-        return Reason(
-            "cancelled", f"It was cancelled {ended}: {outcome.body.decode() or 'no reason was given'}."
-        )
+        cause = outcome.body.decode() or "no reason was given"
+        return Reason("cancelled", f"It was cancelled {ended}: {cause}.")
     error = read_error(outcome.body)
     message = f"It failed {ended}, on attempt {outcome.attempt}: {error.type_name}: {error.message:.500}"
     return Reason("failed", message, command(store.namespace, "job retry", job_id))
+
+
+def _is_group(gate: str) -> bool:
+    return gate[0] == "~"
+
+
+def _key_to_type(gate: str) -> str | None:
+    return key_to_type(split_gate(gate)[1], is_shortened="#" in gate)
 
 
 class _Inquiry:
     """Collects the reasons for one job that has not ended."""
 
     def __init__(self, store: Store, job_id: str, header: Header, position: Position, clock: Clock) -> None:
-        self.store, self.job_id, self.header, self.position, self.clock = (
-            store,
-            job_id,
-            header,
-            position,
-            clock,
-        )
+        self.store = store
+        self.job_id = job_id
+        self.header = header
+        self.position = position
+        self.clock = clock
         self.task, self.queue = unquote(header.task), unquote(header.queue)
         self.now = clock.moment(clock.now)
         self.command = functools.partial(command, store.namespace)
+        self.start_a_worker = worker_command(store.namespace, self.queue)
         self.reasons: list[Reason] = []
 
     def of_run(self) -> Operation[None]:
@@ -105,34 +122,30 @@ class _Inquiry:
             self._add("stopping", "It was cancelled, and keeps its slots until its function stops.")
         if worker.ends <= self.clock.now:
             message = "That worker's lease has run out. The job runs again once another worker takes it back."
-            self._add("lease-lost", message, self.command("worker", queue=self.queue))
+            self._add("lease-lost", message, self.start_a_worker)
         return None
 
     def of_wait(self, status: JobStatus, due: float | None) -> Operation[None]:
-        header, is_due = self.header, status == JobStatus.QUEUED
+        header, position, is_due = self.header, self.position, status == JobStatus.QUEUED
         if header.after:
             self._add("group-close", f"It runs when every job of group {unquote(header.after)!r} has ended.")
         elif due and not is_due:
             until = self.clock.moment(due)
             what = f"Attempt {header.attempt + 1}" if header.attempt else "It"
-            self.reasons.append(
-                Reason("scheduled", f"{what} is scheduled for {when(until, self.now)}.", until=until)
-            )
-        if header.batch and (self.position.leaves_at or 0) > self.clock.now:
-            until = self.clock.moment(self.position.leaves_at or 0)
-            message = (
-                f"Its batch has {self.position.length} of {header.batch.size} items, and waits for more."
-            )
-            self.reasons.append(Reason("batch", message, until=until))
+            self._add("scheduled", f"{what} is scheduled for {when(until, self.now)}.", until=until)
+        if header.batch and position.leaves_at and position.leaves_at > self.clock.now:
+            message = f"Its batch has {position.length} of {header.batch.size} items, and waits for more."
+            self._add("batch", message, until=self.clock.moment(position.leaves_at))
 
-        states = yield from survey.gates(self.store, sorted(header.gates.keys() - self.position.kept.keys()))
+        states = yield from survey.gates(self.store, sorted(header.gates.keys() - position.kept.keys()))
         for gate, state in states.items():
             reasons = list(self._shut(gate, state))
             if is_due and state.size and not any(reason.kind == "too-costly" for reason in reasons):
-                reasons += (
-                    self._paced(gate, state) if state.interval else (yield from self._full(gate, state))
-                )
-            limit, key = (None, None) if gate[0] == "~" else split_gate(gate)
+                if state.interval:
+                    reasons += self._paced(gate, state)
+                else:
+                    reasons += yield from self._full(gate, state)
+            limit, key = (None, None) if _is_group(gate) else split_gate(gate)
             self.reasons += (replace(reason, limit=limit, key=key) for reason in reasons)
         yield from self._of_queue(is_due=is_due)
         if not self.reasons:
@@ -143,20 +156,17 @@ class _Inquiry:
         state = (yield from survey.queues(self.store, [name]))[name]
         workers = live_workers((yield from survey.workers(self.store, 0)), self.clock)
         workers = [worker for worker in workers if name in worker.queues]
-        start_one = self.command("worker", queue=name)
         if pause := pause_of(state.paused, self.clock):
-            self._add(
-                "queue-paused",
-                f"Queue {name!r} {paused_by(pause, self.now)}.",
-                self.command("queue resume", name),
-            )
+            message = paused_by(f"Queue {name!r}", pause, self.now)
+            self._add("queue-paused", message, self.command("queue resume", name))
+        # A missing worker goes first, since starting one may also give a limit its size.
         if not workers:
-            self.reasons.insert(0, Reason("no-worker", f"No live worker serves queue {name!r}.", start_one))
+            message = f"No live worker serves queue {name!r}."
+            self.reasons.insert(0, Reason("no-worker", message, self.start_a_worker))
         elif not (yield from survey.anyone_knows(self.store, [worker.id for worker in workers], self.task)):
-            message = (
-                f"No live worker of queue {name!r} knows the task {self.task!r}. Start one that imports it."
-            )
-            self.reasons.insert(0, Reason("unknown-task", message, start_one))
+            message = f"No live worker of queue {name!r} knows the task {self.task!r}."
+            message += " Start one that imports it."
+            self.reasons.insert(0, Reason("unknown-task", message, self.start_a_worker))
         elif is_due and state.size and state.slots >= state.size:
             message = f"Queue {name!r} is full: {state.slots:,} of {state.size:,} slots taken."
             holders = yield from self._holders(
@@ -165,39 +175,31 @@ class _Inquiry:
             widen = self.command("queue set", name, concurrency=state.slots + self._ahead + 1)
             self.reasons.append(Reason("queue-full", message, widen, holders=holders))
         elif is_due and all(worker.running >= worker.concurrency for worker in workers):
-            self._add("workers-busy", f"Every worker of queue {name!r} is busy.", start_one)
+            self._add("workers-busy", f"Every worker of queue {name!r} is busy.", self.start_a_worker)
 
     def _shut(self, gate: str, state: GateState) -> Iterator[Reason]:
         """What keeps a gate from admitting this job however long it waits, or until a set time."""
         limit, key = split_gate(gate)
-        if gate[0] == "~":
+        if _is_group(gate):
             if state.size == 0:
                 yield Reason("group-cancelled", f"Its group {limit[1:]!r} is being cancelled.")
             return
-        subject, typed = limit_name(limit, key), "KEY" if "#" in gate else key
+        subject, typed = limit_name(limit, key), _key_to_type(gate)
         if state.size is None:
             message = f"Limit {limit!r} has no size yet. {UNDECLARED_REMEDY}"
-            yield Reason("no-size", message, self.command("worker", queue=self.queue))
+            yield Reason("no-size", message, self.start_a_worker)
         for paused, part, option in ((state.limit_paused, None, None), (state.paused, key, typed)):
             if pause := pause_of(paused, self.clock):
-                message = f"{limit_name(limit, part)} {paused_by(pause, self.now)}."
-                yield Reason(
-                    "limit-paused",
-                    message,
-                    self.command("limit resume", limit, key=option),
-                    until=pause.until,
-                )
+                message = paused_by(limit_name(limit, part), pause, self.now)
+                resume = self.command("limit resume", limit, key=option)
+                yield Reason("limit-paused", message, resume, until=pause.until)
         if state.retry_at > self.clock.now:
             until = self.clock.moment(state.retry_at)
-            yield Reason(
-                "backoff",
-                f"{subject} was told by its API to wait until {when(until, self.now)}.",
-                until=until,
-            )
+            yield Reason("backoff", backing_off(subject, until, self.now), until=until)
         own, first = self.header.gates[gate], self.position.head_costs.get(gate, 0)
         if state.size == 0:
             reset = self.command("limit reset", limit, key=None if state.override is None else typed)
-            yield Reason("limit-paused", f"{subject} is set to 0, and admits nothing.", reset)
+            yield Reason("limit-paused", set_to_zero(subject), reset)
         elif state.size and max(own, first) > state.size:
             who = "this job" if own >= first else f"job {self.position.head}, which is ahead of it,"
             message = f"{subject} has a size of {state.size:,}, and {who} costs {amount(max(own, first))}."
@@ -205,7 +207,7 @@ class _Inquiry:
 
     def _full(self, gate: str, state: GateState) -> Operation[list[Reason]]:
         limit, key = split_gate(gate)
-        subject = f"Its group {limit[1:]!r}" if gate[0] == "~" else limit_name(limit, key)
+        subject = f"Its group {limit[1:]!r}" if _is_group(gate) else limit_name(limit, key)
         cost, size = self.header.gates[gate], state.size or 0
         if state.used + cost <= size:
             is_reserved = state.held_for not in (None, self.position.head, self.job_id)
@@ -218,7 +220,7 @@ class _Inquiry:
         if is_ordered:  # More room would break the order.
             remedy = self.command("why", holders[0].id) if holders else None
         else:
-            remedy = None if gate[0] == "~" else self._resize(gate, state.used + cost * (self._ahead + 1))
+            remedy = None if _is_group(gate) else self._resize(gate, state.used + cost * (self._ahead + 1))
         return [Reason("limit-full", message, remedy, holders=holders)]
 
     def _paced(self, gate: str, state: GateState) -> list[Reason]:
@@ -235,9 +237,8 @@ class _Inquiry:
         start = max(paced, now + min(over_window, cost) * state.interval)
         if start <= now:
             return []
-        message = (
-            f"{limit_name(*split_gate(gate))} admits {state.size:,} per {span(state.declared.period / 1000)}"
-        )
+        period = span(state.declared.period / 1000)
+        message = f"{limit_name(*split_gate(gate))} admits {state.size:,} per {period}"
         if state.allowed < state.size:
             message += f" (slowed to {state.allowed:,.0f} after refusals)"
         message += f": {amount(state.used)} used, {counted(state.queued, 'job')} waiting."
@@ -265,12 +266,12 @@ class _Inquiry:
         return self.position.ahead or 0
 
     def _resize(self, gate: str, size: float) -> str:
-        limit, key = split_gate(gate)
-        return self.command("limit set", limit, math.ceil(size), key="KEY" if "#" in gate else key)
+        limit, _ = split_gate(gate)
+        return self.command("limit set", limit, math.ceil(size), key=_key_to_type(gate))
 
     def _promotion(self) -> str | None:
         priority = self.header.priority
         return self.command("job priority", self.job_id, priority + 1) if priority < 100 else None
 
-    def _add(self, kind: str, message: str, remedy: str | None = None) -> None:
-        self.reasons.append(Reason(kind, message, remedy))
+    def _add(self, kind: str, message: str, remedy: str | None = None, until: datetime | None = None) -> None:
+        self.reasons.append(Reason(kind, message, remedy, until=until))

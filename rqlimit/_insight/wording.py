@@ -1,15 +1,17 @@
-"""Numbers, times and shell commands in sentences, and the model as JSON."""
+"""The phrases and shell commands that reports share, and the model as JSON."""
 
 from __future__ import annotations
 
 import base64
 import dataclasses
 import math
+import re
 import shlex
 from datetime import date, datetime, time
 from typing import Any
 
 from rqlimit._durations import describe
+from rqlimit._insight.model import Pause
 
 
 def command(namespace: str, verb: str, *arguments: object, **options: object) -> str:
@@ -20,6 +22,16 @@ def command(namespace: str, verb: str, *arguments: object, **options: object) ->
             words += [f"--{name}", str(value)]
     words = [*words, "--", *given] if any(word.startswith("-") for word in given) else [*given, *words]
     return " ".join(["rqlimit", verb, *map(_shell_word, words)])
+
+
+def worker_command(namespace: str, queue: str) -> str:
+    # In a name such as "tenant:7", the number would be read as a weight unless a real one follows.
+    return command(namespace, "worker", queue=f"{queue}:1" if re.search(r":\s*\d+\s*$", queue) else queue)
+
+
+def key_to_type(key: str | None, *, is_shortened: bool) -> str | None:
+    """A shortened key would name another one, so a command has a placeholder for the whole."""
+    return "KEY" if is_shortened else key
 
 
 def _shell_word(word: str) -> str:
@@ -39,9 +51,9 @@ def amount(number: float) -> str:
 
 def span(seconds: float) -> str:
     """A length of time, no more exactly than people care about."""
-    return describe(
-        round(seconds) if seconds >= 10 else round(seconds, 1) if seconds >= 1 else max(0, seconds)
-    )
+    if seconds < 1:
+        return describe(max(0, seconds))
+    return describe(round(seconds, 1 if seconds < 10 else 0))
 
 
 def relative(moment: datetime, now: datetime) -> str:
@@ -51,6 +63,23 @@ def relative(moment: datetime, now: datetime) -> str:
 
 def when(moment: datetime, now: datetime) -> str:
     return f"{moment:%Y-%m-%d %H:%M:%S} UTC ({relative(moment, now)})"
+
+
+def limit_name(limit: str, key: str | None) -> str:
+    return f"Limit {limit!r}" if key is None else f"Key {key!r} of limit {limit!r}"
+
+
+def paused_by(subject: str, pause: Pause, now: datetime) -> str:
+    until = when(pause.until, now) if pause.until else "it is resumed"
+    return f"{subject} was paused by {pause.by} {relative(pause.since, now)}, until {until}."
+
+
+def backing_off(subject: str, until: datetime, now: datetime) -> str:
+    return f"{subject} was told by its API to wait until {when(until, now)}."
+
+
+def set_to_zero(subject: str) -> str:
+    return f"{subject} is set to 0, and admits nothing."
 
 
 def plain(value: Any) -> Any:

@@ -59,8 +59,7 @@ def from_lines(task: Task[..., Any], source: BinaryIO) -> NumberedCalls:
                     calls[number] = _from_line(task, line)
             except (RqlimitError, ValueError, RecursionError) as error:
                 problems += 1
-                is_syntax = isinstance(error, json.JSONDecodeError)
-                say(f"Line {number}: {_syntax(error) if is_syntax else error}", err=True)
+                say(f"Line {number}: {error}", err=True)
                 if problems == _MOST_PROBLEMS:
                     break
     except UnicodeDecodeError:
@@ -73,13 +72,12 @@ def from_lines(task: Task[..., Any], source: BinaryIO) -> NumberedCalls:
 
 
 def _from_line(task: Task[..., Any], line: str) -> Call[Any]:
-    value = json.loads(line.strip())
+    try:
+        value = json.loads(line.strip())
+    except json.JSONDecodeError as error:
+        raise InvalidArguments(f"It is not one JSON value ({error.msg}, at column {error.colno}).") from None
     if not isinstance(value, dict | list):
         raise InvalidArguments('It must be an object or an array of arguments, such as {"a": 1} or [1].')
     given = ((), value) if isinstance(value, dict) else (value, {})
     args, kwargs = task.app.definitions[task.name].signature.from_json(*given)
     return task.prepare(*args, **kwargs)
-
-
-def _syntax(error: Any) -> str:
-    return f"It is not one JSON value ({error.msg}, at column {error.colno})."

@@ -66,9 +66,9 @@ def say(text: str, *, err: bool = False) -> None:
 
 
 def confirm(app: App, action: str, *, yes: bool) -> None:
-    action = printable(f"{action} in namespace {app.namespace!r}")
     if yes:
         return
+    action = printable(f"{action} in namespace {app.namespace!r}")
     if not sys.stdin.isatty():
         raise click.ClickException(f"This would {action}. Nothing was done. Add --yes to go ahead.")
     click.confirm(f"This will {action}.\nGo ahead?", abort=True, err=True)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+from typing import TYPE_CHECKING
 
 import click
 
-from rqlimit.cli.common import connection_options
+from rqlimit.cli.common import with_app
+
+if TYPE_CHECKING:
+    from rqlimit._app import App
 
 DEFAULT_PORT = 8765
 
@@ -21,22 +25,14 @@ DEFAULT_PORT = 8765
 )
 @click.option("--allow-host", multiple=True, metavar="NAME", help="A name that users reach it by.")
 @click.option("--read-only", is_flag=True, help="Refuse every change.")
-@connection_options
+@with_app
 def dashboard(
-    host: str,
-    port: int,
-    token: str | None,
-    allow_host: tuple[str, ...],
-    read_only: bool,
-    url: str | None,
-    namespace: str | None,
+    app: App, host: str, port: int, token: str | None, allow_host: tuple[str, ...], read_only: bool
 ) -> None:
     """Serve the dashboard, and Prometheus metrics at /metrics."""
-    from rqlimit._app import App
     from rqlimit.dashboard import create_app
     from rqlimit.dashboard.server import Server
 
-    app = App(url, namespace=namespace)
     redis = app.store.transport.address
     web = create_app(app, token=token, allowed_hosts=allow_host, read_only=read_only)
     server = Server(web, host, port, has_token=token is not None)

@@ -22,13 +22,13 @@ _CHUNK = 1000
 
 
 def feed(calls: NumberedCalls, *, wait: bool, as_json: bool) -> None:
-    lines, left = list(calls), list(calls.values())
+    lines, prepared = list(calls), list(calls.values())
     jobs: list[Job[Any]] = []
     try:
         with _progress() as progress:
-            bar = progress.add_task("Enqueueing", total=len(left))
-            for start in range(0, len(left), _CHUNK):
-                jobs += enqueue_many(left[start : start + _CHUNK])
+            bar = progress.add_task("Enqueueing", total=len(prepared))
+            for start in range(0, len(prepared), _CHUNK):
+                jobs += enqueue_many(prepared[start : start + _CHUNK])
                 progress.update(bar, completed=len(jobs))
     except (RqlimitError, KeyboardInterrupt) as error:
         jobs += getattr(error, "enqueued", ())
@@ -43,6 +43,7 @@ def feed(calls: NumberedCalls, *, wait: bool, as_json: bool) -> None:
 
 
 def _stopped(error: BaseException, lines: list[int | None], done: int) -> str:
+    """What went wrong, and which lines are, may be and are not enqueued."""
     cause = str(error) or "Interrupted."
     if done == len(lines) or lines[done] is None:
         return cause
@@ -62,7 +63,6 @@ def _print_ids(lines: list[int | None], jobs: list[Job[Any]], *, as_json: bool) 
 
 def _wait(lines: list[int | None], jobs: list[Job[Any]], *, as_json: bool) -> None:
     """Results are printed in the order of the input, once all are in."""
-    futures = []
     try:
         with _progress() as progress:
             bar = progress.add_task("Running", total=len(jobs))

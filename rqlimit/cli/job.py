@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from rqlimit._app import App
     from rqlimit._insight.jobs import Action
 
+# Not from JobStatus, whose module would slow `--help` down.
 _STATUSES = ("scheduled", "queued", "running", "succeeded", "failed", "cancelled")
 _DONE = {"cancel": "Cancelled", "retry": "Retried", "purge": "Purged"}
 
@@ -48,21 +50,20 @@ def job() -> None:
 @with_app
 def list_jobs(app: App, count: int, page: int, as_json: bool, **filters: Any) -> None:
     """List running, queued, scheduled and failed jobs."""
-    from rqlimit.cli.views.jobs import list_view
+    from rqlimit.cli.views.jobs import jobs_table
     from rqlimit.cli.views.parts import show
 
     found = app.jobs(count=count, offset=(page - 1) * count, **filters)
     if as_json:
-        return print_json(found)
-    show(list(list_view(found.jobs))[1:])
-    if found.has_more:
-        say(f"There are more: add --page {page + 1}.", err=True)
-    elif not found:
-        hint = (
-            " --limit takes a limit's name; a page's length is --count." * (filters["limit"] or "").isdigit()
-        )
-        say(f"No jobs match.{hint}", err=True)
-    return None
+        print_json(found)
+    elif table := jobs_table(found.jobs):
+        show([table])
+        if found.has_more:
+            say(f"There are more: add --page {page + 1}.", err=True)
+    elif (filters["limit"] or "").isdigit():
+        say("No jobs match. --limit takes a limit's name; a page's length is --count.", err=True)
+    else:
+        say("No jobs match.", err=True)
 
 
 @job.command()
@@ -71,11 +72,11 @@ def list_jobs(app: App, count: int, page: int, as_json: bool, **filters: Any) ->
 @with_app
 def failures(app: App, queue: str | None, as_json: bool) -> None:
     """Group failed jobs by error and task."""
-    from rqlimit.cli.views.jobs import failures_view
+    from rqlimit.cli.views.jobs import failures_table
     from rqlimit.cli.views.parts import show
 
     groups = app.failures(queue)
-    return print_json(groups) if as_json else show(list(failures_view(groups))[1:] or ["No job has failed."])
+    return print_json(groups) if as_json else show([failures_table(groups) or "No job has failed."])
 
 
 @job.command("show")
@@ -136,27 +137,41 @@ def _act(
     reason: str = "",
     **filters: Any,
 ) -> None:
-    from rqlimit._insight.jobs import JobFilter, apply, select
-    from rqlimit._insight.wording import counted
     from rqlimit._job import reason_text
-    from rqlimit.store import controls
 
     if bool(ids) == (everything or any(value is not None for value in filters.values())):
         raise click.UsageError("Choose the jobs in one way: by their ids, or with filters or --all.")
-    store, reason = app.store, reason_text(reason)
-    if not ids:
-        selection = store.run(select(store, action, JobFilter(**filters)))
-        if selection and action != "retry":
-            confirm(app, f"{action} {counted(len(selection), 'job')}", yes=yes)
-        say(f"{_DONE[action]} {counted(store.run(apply(store, action, selection, reason)), 'job')}.")
-        return
-    named = [app.job(each).id for each in dict.fromkeys(ids)]
+    if ids:
+        _act_on_ids(app, action, ids, reason_text(reason), yes=yes)
+    else:
+        _act_on_matches(app, action, filters, reason_text(reason), yes=yes)
+
+
+def _act_on_matches(app: App, action: Action, filters: dict[str, Any], reason: str, *, yes: bool) -> None:
+    from rqlimit._insight.jobs import JobFilter, apply, select
+    from rqlimit._insight.wording import counted
+
+    store = app.store
+    selection = store.run(select(store, action, JobFilter(**filters)))
+    if selection and action != "retry":
+        confirm(app, f"{action} {counted(len(selection), 'job')}", yes=yes)
+    done = store.run(apply(store, action, selection, reason))
+    say(f"{_DONE[action]} {counted(done, 'job')}.")
+
+
+def _act_on_ids(app: App, action: Action, ids: tuple[str, ...], reason: str, *, yes: bool) -> None:
+    """Exits with 1 unless it applied to all of them."""
+    from rqlimit._insight.wording import counted
+    from rqlimit.store import controls
+
+    checked = [app.job(each).id for each in dict.fromkeys(ids)]
     if action == "purge":
-        confirm(app, f"purge {counted(len(named), 'job')}", yes=yes)
-    replies = store.run(controls.manage(store, action, reason, named))
-    say(f"{_DONE[action]} {counted(replies.count(1), 'job')}.")
+        confirm(app, f"purge {counted(len(checked), 'job')}", yes=yes)
+    replies = app.store.run(controls.manage(app.store, action, reason, checked))
+    done = replies.count(1)
+    say(f"{_DONE[action]} {counted(done, 'job')}.")
     refusal = "has already ended" if action == "cancel" else "has not failed"
-    for each, reply in zip(named, replies, strict=True):
+    for job_id, reply in zip(checked, replies, strict=True):
         if reply != 1:
-            say(f"There is no job {each!r}." if reply < 0 else f"Job {each} {refusal}.", err=True)
-    raise SystemExit(int(replies.count(1) < len(named)))
+            say(f"There is no job {job_id!r}." if reply < 0 else f"Job {job_id} {refusal}.", err=True)
+    sys.exit(int(done < len(checked)))

@@ -28,12 +28,12 @@ def list_limits(app: App, name: str | None, keys: int, as_json: bool) -> None:
     """Show each limit's size, use and backlog."""
     from rqlimit._insight.status import read_limits
     from rqlimit.cli.views.parts import show
-    from rqlimit.cli.views.status import limits_view
+    from rqlimit.cli.views.status import limits_table
 
     limits = app.store.run(read_limits(app.store, name, keys))
     if name is not None and not limits:
         raise click.ClickException(f"There is no limit {name!r}.{_suggestion(app, name)}")
-    return print_json(limits) if as_json else show(list(limits_view(limits))[1:] or ["There are no limits."])
+    return print_json(limits) if as_json else show([limits_table(limits) or "There are no limits."])
 
 
 @limit.command("set")
@@ -76,7 +76,7 @@ def resume(app: App, name: str, key: str | None) -> None:
 
 
 def _report(app: App, name: str, key: str | None, is_declared: bool, change: str) -> None:
-    from rqlimit._insight.attention import limit_name
+    from rqlimit._insight.wording import limit_name
 
     say(f"{limit_name(name, key)} {change}.")
     if not is_declared:
@@ -88,5 +88,6 @@ def _suggestion(app: App, name: str) -> str:
 
     from rqlimit.store import survey
 
-    close = get_close_matches(name, app.store.run(survey.names(app.store))[1] - {name}, n=1)
+    _, limits = app.store.run(survey.names(app.store))
+    close = get_close_matches(name, limits - {name}, n=1)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -30,11 +30,13 @@ def configure(app: App, name: str, concurrency: str | None, aging: str | None) -
     settings = {setting: value.strip().lower() for setting, value in given.items() if value is not None}
     if not settings:
         raise click.UsageError("Give --concurrency, --aging, or both.")
-    concurrency, aging = settings.get("concurrency"), settings.get("aging")
-    app.queue(name).set(
-        concurrency=None if concurrency is None else False if concurrency in _OFF else click.INT(concurrency),
-        aging=False if aging in _OFF else aging,
-    )
+    changes: dict[str, Any] = {}
+    for setting, value in settings.items():
+        if value in _OFF:
+            changes[setting] = False
+        else:
+            changes[setting] = click.INT(value) if setting == "concurrency" else value
+    app.queue(name).set(**changes)
     say(f"Queue {name!r} has {' and '.join(f'{setting} {value}' for setting, value in settings.items())}.")
 
 
@@ -70,4 +72,5 @@ def purge(app: App, name: str, yes: bool) -> None:
     selection = store.run(select(store, "drop", JobFilter(queue=name)))
     if selection:
         confirm(app, f"cancel {counted(len(selection), 'waiting job')} of queue {name!r}", yes=yes)
-    say(f"Purged {counted(store.run(apply(store, 'drop', selection, PURGED)), 'job')} from queue {name!r}.")
+    done = store.run(apply(store, "drop", selection, PURGED))
+    say(f"Purged {counted(done, 'job')} from queue {name!r}.")

@@ -27,19 +27,12 @@ _REFRESH_SECONDS = 1
 def status(app: App, watch: bool, as_json: bool) -> None:
     """Show what needs attention, what waits, and what runs."""
     with contextlib.suppress(KeyboardInterrupt):
-        if watch and sys.stdout.isatty() and not as_json:
-            return _watch_in_place(app)
-        for snapshot in _snapshots(app) if watch else [app.status()]:
-            if isinstance(snapshot, RedisUnavailable):
-                say(str(snapshot), err=True)
-            elif as_json:
-                print_json(snapshot)
-            else:
-                from rqlimit.cli.views.parts import show
-                from rqlimit.cli.views.status import status_view
-
-                show([*status_view(snapshot), *[""] * watch])
-    return None
+        if not watch:
+            _print_status(app.status(), as_json=as_json)
+        elif sys.stdout.isatty() and not as_json:
+            _watch_in_place(app)
+        else:
+            _watch_in_sequence(app, as_json=as_json)
 
 
 @click.command()
@@ -70,6 +63,16 @@ def doctor(app: App, as_json: bool) -> None:
     sys.exit(int(any(finding.severity == "error" for finding in found)))
 
 
+def _print_status(snapshot: Status, *, as_json: bool) -> None:
+    if as_json:
+        print_json(snapshot)
+    else:
+        from rqlimit.cli.views.parts import show
+        from rqlimit.cli.views.status import status_view
+
+        show(status_view(snapshot))
+
+
 def _snapshots(app: App) -> Iterator[Status | RedisUnavailable]:
     """Once Redis has answered, an outage is news rather than the end."""
     yield app.status()
@@ -81,6 +84,16 @@ def _snapshots(app: App) -> Iterator[Status | RedisUnavailable]:
             yield error
 
 
+def _watch_in_sequence(app: App, *, as_json: bool) -> None:
+    for snapshot in _snapshots(app):
+        if isinstance(snapshot, RedisUnavailable):
+            say(str(snapshot), err=True)
+        else:
+            _print_status(snapshot, as_json=as_json)
+            if not as_json:
+                click.echo()
+
+
 def _watch_in_place(app: App) -> None:
     from rich.console import Group
     from rich.live import Live
@@ -90,9 +103,7 @@ def _watch_in_place(app: App) -> None:
 
     with Live(console=console(), screen=True, auto_refresh=False) as live:
         for snapshot in _snapshots(app):
-            live.update(
-                text(snapshot, "red")
-                if isinstance(snapshot, RedisUnavailable)
-                else Group(*status_view(snapshot)),
-                refresh=True,
-            )
+            if isinstance(snapshot, RedisUnavailable):
+                live.update(text(snapshot, "red"), refresh=True)
+            else:
+                live.update(Group(*status_view(snapshot)), refresh=True)

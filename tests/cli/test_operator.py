@@ -8,6 +8,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -89,6 +90,15 @@ def test_why_names_the_holder_and_its_command_unblocks_the_job(project, tasks, k
     suggested = cli("why", second.id).splitlines()[-1]
     subprocess.run(["bash", "-c", f"{shlex.quote(sys.executable)} -m {suggested}"], check=True)
     project.wait_for("held", 2)
+
+
+@pytest.mark.parametrize("queue", ["mail", "tenant:7", "-a b"])
+def test_the_suggested_worker_serves_the_jobs_queue(project, tasks, queue):
+    job = tasks.add.using(queue=queue).enqueue(1, 2)
+    suggested = job.why().command
+    assert tasks.app.status().attention[0].command == suggested
+    assert project.worker(*shlex.split(suggested)[2:], "--burst").wait() == 0
+    assert job.status() == "succeeded"
 
 
 def test_why_estimates_a_start_under_a_rate_and_tells_of_pauses(project, tasks):
@@ -178,6 +188,26 @@ def test_destroying_needs_a_choice_and_consent(tasks):
     assert job.status() == "queued"
     cli("queue", "purge", "default", "--yes")
     assert (job.status(), kept.status()) == ("cancelled", "queued")
+
+
+def test_status_shows_the_oldest_groups_and_counts_the_rest(tasks, monkeypatch):
+    monkeypatch.setattr("rqlimit._insight.status._GROUPS_SHOWN", 1)
+    with tasks.app.group(id="older"), tasks.app.group(id="recent"):
+        assert re.search(r"\n\nGROUP .*\nolder .*\nand 1 newer group\n$", cli("status"))
+
+
+def test_an_empty_list_says_so(tasks):
+    assert cli("job", "list") == "No jobs match.\n"
+    assert "--count" in cli("job", "list", "--limit", 10)
+    assert cli("job", "failures") == "No job has failed.\n"
+    assert cli("limit", "list") == "There are no limits.\n"
+
+
+@pytest.mark.parametrize(("options", "mark"), [((), "Namespace "), (("--json",), '{"namespace"')])
+def test_a_watch_in_a_pipe_repeats_until_interrupted(tasks, monkeypatch, options, mark):
+    clock = mock.Mock(**{"sleep.side_effect": [None, KeyboardInterrupt]})
+    monkeypatch.setattr("rqlimit.cli.reports.time", clock)
+    assert cli("status", "--watch", *options).count(mark) == 2
 
 
 def test_enqueue_takes_all_lines_or_none(project, tasks):

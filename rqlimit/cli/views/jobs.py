@@ -17,13 +17,13 @@ from rqlimit.cli.views.parts import command, table, text
 _LONGEST_VALUE, _LONGEST_ERROR = 2000, 120
 
 
-def list_view(jobs: Sequence[JobSummary]) -> Iterator[RenderableType]:
+def jobs_table(jobs: Sequence[JobSummary]) -> Table | None:
     now = datetime.now(UTC)
     rows = ((j.id, j.status, j.task, j.queue, relative(j.at, now), _error(j) or _keys(j)) for j in jobs)
     return table("!JOB,!STATUS,TASK,QUEUE,>WHEN,KEYS OR ERROR", rows)
 
 
-def failures_view(groups: Sequence[FailureGroup]) -> Iterator[RenderableType]:
+def failures_table(groups: Sequence[FailureGroup]) -> Table | None:
     rows = (
         (f"{g.count:,}{'+' * g.is_partial}", g.task, g.queue, g.latest.id, _error(g.latest)) for g in groups
     )
@@ -71,16 +71,12 @@ def why_view(why: Why) -> Iterator[RenderableType]:
     for reason in why.reasons:
         yield text(reason.message)
         for job in reason.holders:
-            doing = (
-                f"started {relative(job.at, now)}" if job.worker else f"to be retried {relative(job.at, now)}"
-            )
-            yield text(f"  held by {job.id} of {job.task}, {doing}")
-    if why.ahead is not None:
-        yield text(
-            f"It has {counted(why.ahead, 'job')} ahead of it in its line."
-            if why.ahead
-            else "It is first in its line."
-        )
+            doing = "started" if job.worker else "to be retried"
+            yield text(f"  held by {job.id} of {job.task}, {doing} {relative(job.at, now)}")
+    if why.ahead:
+        yield text(f"It has {counted(why.ahead, 'job')} ahead of it in its line.")
+    elif why.ahead == 0:
+        yield text("It is first in its line.")
     if why.estimated_start:
         yield text(f"It should start at about {when(why.estimated_start, now)}.")
     if why.command:

@@ -43,25 +43,26 @@ def command(line: str, indent: int = 0) -> Text:
     return Text(" " * indent + printable(line), "cyan", no_wrap=True)
 
 
-def table(headings: str, rows: Iterable[Sequence[object]]) -> Iterator[RenderableType]:
-    """Headings are separated by commas. ">" aligns one right, and "!" keeps it whole. Empty columns are left out."""
+def table(headings: str, rows: Iterable[Sequence[object]]) -> Table | None:
+    """None if there are no rows. Empty columns are left out.
+
+    Headings are separated by commas. ">" before one aligns its column right, and "!" keeps it from wrapping.
+    """
     cells = [[_cell(value) for value in row] for row in rows]
     if not cells:
-        return
+        return None
     grid = Table(box=None, pad_edge=False, collapse_padding=True, padding=(0, 2, 0, 0), header_style="bold")
     shown = [index for index, column in enumerate(zip(*cells, strict=True)) if any(column)]
     for heading in (headings.split(",")[index] for index in shown):
-        is_number = heading[0] == ">"
         grid.add_column(
             heading.lstrip(">!"),
-            justify="right" if is_number else "left",
+            justify="right" if heading[0] == ">" else "left",
             no_wrap=heading[0] in ">!",
             overflow="fold",
         )
     for row in cells:
         grid.add_row(*(row[index] for index in shown))
-    yield Text()
-    yield grid
+    return grid
 
 
 def findings(found: Iterable[Finding], *, with_checks: bool = False) -> Iterator[RenderableType]:
@@ -77,10 +78,14 @@ def findings(found: Iterable[Finding], *, with_checks: bool = False) -> Iterator
 
 
 def seconds(length: float | None) -> str:
-    return "-" if length is None else describe(float(f"{length:.2g}") if length < 60 else length)
+    if length is None:
+        return "-"
+    return describe(float(f"{length:.2g}") if length < 60 else length)
 
 
 def _cell(value: object) -> Text:
     if isinstance(value, Text):
         return value
-    return text("" if value is None else f"{value:,}" if isinstance(value, int) else value)
+    if isinstance(value, int):
+        return text(f"{value:,}")
+    return text("" if value is None else value)
