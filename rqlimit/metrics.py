@@ -10,6 +10,7 @@ from rqlimit._errors import RqlimitError
 from rqlimit._extras import needs_extra
 from rqlimit._insight.model import LimitStatus, QueueStatus, Status, TaskStatus
 from rqlimit._insight.status import read_status
+from rqlimit._limits import whole_number
 
 with needs_extra("metrics"):
     from prometheus_client import CollectorRegistry, Metric, generate_latest, registry
@@ -49,7 +50,7 @@ class Collector(registry.Collector):
 
     def __init__(self, app: _app.App | None = None, *, most: int = 500) -> None:
         self._app = app or _app.app
-        self._most = most
+        self._most = whole_number(most, "most", 0)
 
     def describe(self) -> list[Metric]:
         """Without this, registering would connect to Redis."""
@@ -71,11 +72,8 @@ class Collector(registry.Collector):
         yield "workers", {}, len(status.workers)
         yield "open_groups", {}, status.open_groups
         for severity in ("warning", "error"):
-            yield (
-                "findings",
-                {"severity": severity},
-                sum(each.severity == severity for each in status.attention),
-            )
+            count = sum(each.severity == severity for each in status.attention)
+            yield "findings", {"severity": severity}, count
         for kind in ("queues", "tasks", "limits"):
             yield "omitted", {"kind": kind}, max(0, len(getattr(status, kind)) - self._most)
         for queue in status.queues[: self._most]:
@@ -94,12 +92,11 @@ def exposition(app: _app.App | None = None) -> bytes:
 
 
 def _families() -> dict[str, Metric]:
-    return {
-        name: Metric(
-            f"rqlimit_{name.removesuffix('_total')}", text, "counter" if name.endswith("_total") else "gauge"
-        )
-        for name, text in _HELP.items()
-    }
+    families = {}
+    for name, help_text in _HELP.items():
+        kind = "counter" if name.endswith("_total") else "gauge"
+        families[name] = Metric(f"rqlimit_{name.removesuffix('_total')}", help_text, kind)
+    return families
 
 
 def _of_queue(queue: QueueStatus) -> Iterator[_Sample]:

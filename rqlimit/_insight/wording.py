@@ -7,11 +7,13 @@ import dataclasses
 import math
 import re
 import shlex
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from typing import Any
 
 from rqlimit._durations import describe
 from rqlimit._insight.model import Pause
+
+_MOST_DECIMAL_BITS = 14_000  # Python neither writes nor reads an integer of over 4,300 decimal digits.
 
 
 def command(namespace: str, verb: str, *arguments: object, **options: object) -> str:
@@ -87,6 +89,8 @@ def plain(value: Any) -> Any:
     match value:
         case float() if not math.isfinite(value):
             return str(value)
+        case int() if value.bit_length() > _MOST_DECIMAL_BITS:
+            return hex(value)
         case None | str() | int() | float():
             return value
         case dict():
@@ -97,6 +101,8 @@ def plain(value: Any) -> Any:
             return base64.b64encode(value).decode()
         case date() | time():
             return value.isoformat()
+        case timedelta():
+            return value.total_seconds()
     if dataclasses.is_dataclass(value):
         return {each.name: plain(getattr(value, each.name)) for each in dataclasses.fields(value)}
     return str(value)

@@ -69,7 +69,7 @@ def purge(app: App, name: str, yes: bool) -> None:
     from rqlimit._queue import PURGED
 
     store = app.store
-    selection = store.run(select(store, "drop", JobFilter(queue=name)))
+    selection = store.run(select(store, "drop", JobFilter(queue=app.queue(name).name)))
     if selection:
         confirm(app, f"cancel {counted(len(selection), 'waiting job')} of queue {name!r}", yes=yes)
     done = store.run(apply(store, "drop", selection, PURGED))

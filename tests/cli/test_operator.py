@@ -186,6 +186,7 @@ def test_destroying_needs_a_choice_and_consent(tasks):
     assert (queue.concurrency, queue.aging, job.info().priority) == (3, None, -5)
     assert "1 waiting job" in cli("queue", "purge", "default", code=1)
     assert job.status() == "queued"
+    assert "A queue's name" in cli("queue", "purge", "", "--yes", code=1)
     cli("queue", "purge", "default", "--yes")
     assert (job.status(), kept.status()) == ("cancelled", "queued")
 
@@ -194,6 +195,17 @@ def test_status_shows_the_oldest_groups_and_counts_the_rest(tasks, monkeypatch):
     monkeypatch.setattr("rqlimit._insight.status._GROUPS_SHOWN", 1)
     with tasks.app.group(id="older"), tasks.app.group(id="recent"):
         assert re.search(r"\n\nGROUP .*\nolder .*\nand 1 newer group\n$", cli("status"))
+
+
+@pytest.mark.parametrize(
+    ("value", "in_json"),
+    [(2**20_000, "0x1" + "0" * 5000), (timedelta(minutes=1), 60), (b"\xff", "/w=="), (float("inf"), "inf")],
+    ids=["huge", "timedelta", "bytes", "infinite"],
+)
+def test_a_job_is_shown_whatever_its_values(app, value, in_json):
+    job = app.task(lambda items: None, name="keep").enqueue([value])
+    assert "arguments" in cli("job", "show", job.id, "--namespace", app.namespace)
+    assert report("job", "show", job.id, "--namespace", app.namespace)["args"] == [[in_json]]
 
 
 def test_an_empty_list_says_so(tasks):

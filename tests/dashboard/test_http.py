@@ -181,6 +181,8 @@ def test_labels_stay_text_and_their_number_is_capped(app):
     found = samples(generate_latest(registry))
     assert [each.labels["queue"] for each in found if each.name == "rqlimit_queue_paused"] == names[:2]
     assert registry.get_sample_value("rqlimit_omitted", {"namespace": app.namespace, "kind": "queues"}) == 1
+    with pytest.raises(rqlimit.ConfigurationError, match="most"):
+        Collector(app, most=-1)
 
 
 async def test_the_manuals_examples(app, monkeypatch):

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from rqlimit._info import JobInfo, JobStatus, LimitCost
 from rqlimit._insight.model import FailureGroup, JobSummary, Why
-from rqlimit._insight.wording import amount, counted, relative, when
+from rqlimit._insight.wording import amount, counted, plain, relative, when
 from rqlimit.cli.views.parts import command, table, text
 
 _LONGEST_VALUE, _LONGEST_ERROR = 2000, 120
@@ -33,8 +33,8 @@ def failures_table(groups: Sequence[FailureGroup]) -> Table | None:
 def job_view(job: JobInfo) -> Iterator[RenderableType]:
     now = datetime.now(UTC)
     arguments = [
-        *map(repr, job.args or ()),
-        *(f"{name}={value!r}" for name, value in (job.kwargs or {}).items()),
+        *map(_repr, job.args or ()),
+        *(f"{name}={_repr(value)}" for name, value in (job.kwargs or {}).items()),
     ]
     facts = {
         "job": job.id,
@@ -49,7 +49,7 @@ def job_view(job: JobInfo) -> Iterator[RenderableType]:
         "due": job.run_at and when(job.run_at, now),
         "worker": job.worker,
         "ended": job.finished_at and when(job.finished_at, now),
-        "result": repr(job.result) if job.status == JobStatus.SUCCEEDED else None,
+        "result": _repr(job.result) if job.status == JobStatus.SUCCEEDED else None,
         "reason": job.reason or None,
     }
     grid = Table.grid(padding=(0, 2))
@@ -82,6 +82,13 @@ def why_view(why: Why) -> Iterator[RenderableType]:
     if why.command:
         yield Text()
         yield command(why.command)
+
+
+def _repr(value: object) -> str:
+    try:
+        return repr(value)
+    except ValueError:  # It holds an integer with too many digits.
+        return repr(plain(value))
 
 
 def _error(job: JobSummary) -> str | None:
