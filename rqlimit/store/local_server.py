@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -111,5 +113,5 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     try:
         process.communicate(timeout=_STOP_SECONDS)
     except subprocess.TimeoutExpired:
-        process.kill()
+        os.killpg(process.pid, signal.SIGKILL)  # A real server is the host's child, and would outlive it.
         process.wait()

@@ -1,15 +1,18 @@
 """LocalServer, and the transport against both of its kinds."""
 
+import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rqlimit._errors import ConfigurationError, RedisRefused, RedisUnavailable
-from rqlimit.store.local_server import LocalServer
+from rqlimit.store.local_server import LocalServer, free_port
 from tests.support.operations import command, connect, count, lua
 from tests.support.servers import server_binary, wait_until
 
@@ -29,6 +32,13 @@ def is_gone(url):
     except RedisUnavailable:
         return True
     return False
+
+
+def is_free(port):
+    try:
+        return free_port(port) == port
+    except OSError:
+        return False
 
 
 def test_it_serves_scripts_errors_and_blocking_reads(run, kind):
@@ -53,6 +63,20 @@ def test_data_outlasts_the_server_in_a_directory(kind, tmp_path):
     for expected in (1, 2):
         with LocalServer(tmp_path / "my data") as server:
             assert connect(server.url).run(count("n")) == expected
+
+
+@pytest.mark.parametrize("kind", ["redis-server"], indirect=True)
+def test_a_server_that_will_not_stop_is_killed(kind, monkeypatch):
+    monkeypatch.setattr("rqlimit.store.local_server._STOP_SECONDS", 0.1)
+    with LocalServer() as server:
+        info = connect(server.url).run(command("INFO", "server"))
+        process = psutil.Process(int(re.search(rb"process_id:(\d+)", info)[1]))
+        process.suspend()
+    try:
+        wait_until(lambda: is_free(server.port), "its port to be free")
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def test_it_outlives_ctrl_c_but_not_its_owner(kind):
