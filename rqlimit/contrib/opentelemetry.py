@@ -83,7 +83,7 @@ class _Tracing:
         try:
             yield
         except BaseException as error:
-            _record_error(span, run, error)
+            _record_error(span, run, error)  # The run raises it on, whatever a hook does.
         finally:
             context.detach(token)
             span.end()

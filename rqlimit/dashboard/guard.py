@@ -70,10 +70,8 @@ class Guard:
             if self.read_only:
                 raise HTTPException(403, "This dashboard is read-only.")
             # No form can send this type, and no other site's script without asking first.
-            if (
-                request.headers.get("content-type", "").partition(";")[0].strip().lower()
-                != "application/json"
-            ):
+            media_type = request.headers.get("content-type", "").partition(";")[0]
+            if media_type.strip().lower() != "application/json":
                 raise HTTPException(415, "Send the body as application/json.")
 
     async def _knows(self, request: Request) -> bool:

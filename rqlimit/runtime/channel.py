@@ -132,6 +132,7 @@ class Parent:
             os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=channel)
         self._socket.setblocking(True)
+        self._lifeline = lifeline
         self._selector = selectors.DefaultSelector()
         self._selector.register(channel, selectors.EVENT_READ)
         self._selector.register(lifeline, selectors.EVENT_READ)
@@ -160,9 +161,7 @@ class Parent:
             readable = [key.fd for key, _ in self._selector.select(seconds)]
             if not readable:
                 return None
-            if readable != [
-                self._socket.fileno()
-            ]:  # The lifeline, which may have closed before it was armed.
+            if self._lifeline in readable:  # It may have closed before it was armed.
                 self.die()
             data = b""
             with contextlib.suppress(OSError):

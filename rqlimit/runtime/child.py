@@ -67,10 +67,11 @@ class SupervisedHost(Host):
             engine.call_soon(engine.kick)
         elif name == "drain":
             self._worker.stop(values[0])
-        else:
+        elif name == "end":
             self._end_now(engine)
 
     def _let_go(self, engine: Engine, now: float) -> None:
+        """With the lease in doubt, say that no job holds slots any more; or else end before the lease does."""
         if not engine.runs_with_slots():
             self.note("slots", False)  # First, so that it cannot overtake the engine's next True.
             engine.may_hold_slots = False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import logging
 import re
 import sys
@@ -24,23 +23,22 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 def configure(level: str) -> None:
     """Send structlog's and the logging module's lines to standard error. A task module may then change that."""
+    is_terminal = sys.stderr.isatty()
     shared: list[Processor] = [
         structlog.contextvars.merge_contextvars,
         _add_task,
         structlog.processors.add_log_level,
-        structlog.processors.TimeStamper(
-            fmt="%H:%M:%S" if sys.stderr.isatty() else "iso", utc=not sys.stderr.isatty()
-        ),
+        structlog.processors.TimeStamper(fmt="%H:%M:%S" if is_terminal else "iso", utc=not is_terminal),
         structlog.processors.format_exc_info,
     ]
-    if sys.stderr.isatty():
+    if is_terminal:
         plain = structlog.dev.plain_traceback
         render: list[Processor] = [
             _defuse,
             structlog.dev.ConsoleRenderer(sort_keys=False, exception_formatter=plain),
         ]
     else:
-        render = [structlog.processors.JSONRenderer(json.dumps)]
+        render = [structlog.processors.JSONRenderer()]
     number = logging.getLevelNamesMapping()[level.upper()]
     structlog.configure(
         processors=[*shared, *render],

@@ -75,7 +75,7 @@ class ProcessExecutor:
 
     async def execute(self, run: Run) -> None:
         """Set the run's ending. It returns only once the function has stopped."""
-        if run.definition.executor != "process":
+        if run.definition.executor != "process":  # It is here only as a suspect in a crash.
             self._waiting[run] = asyncio.current_task()
             try:
                 await self._room_for_suspects.acquire()

@@ -11,7 +11,9 @@ from rqlimit.runtime.run import Run
 from rqlimit.store.exchanges import Report, report
 from rqlimit.store.text import quote
 
+_MOST_WARNINGS = 1000
 _unknown_tasks: set[str] = set()
+"""Those that the log has been told of."""
 
 
 def in_batches(runs: Iterable[Run]) -> list[Run]:
@@ -57,7 +59,7 @@ def _objection(run: Run) -> Report | None:
 
 
 def _stray(run: Run) -> Report:
-    if run.task_name not in _unknown_tasks and len(_unknown_tasks) < 1000:
+    if run.task_name not in _unknown_tasks and len(_unknown_tasks) < _MOST_WARNINGS:
         _unknown_tasks.add(run.task_name)
         log.warning("this worker does not know a task; its jobs wait for one that does", task=run.task_name)
     return report("stray", run.job_id, unused=True)

@@ -51,31 +51,29 @@ class WorkerSettings:
             raise ConfigurationError(f'on_disconnect={on_disconnect!r} must be "stop" or "continue".')
         weights = _weights(options.get("queues") or ["default"])
         return cls(
-            whole_number(options.get("concurrency", 10), "concurrency", 1, 100_000),
-            list(weights),
-            [weight or 1 for weight in weights.values()] if any(weights.values()) else [],
-            None if cluster is None else whole_number(cluster, "cluster_concurrency", 1),
-            seconds(options.get("lease", DEFAULT_LEASE_SECONDS), "lease", at_least=1),
-            seconds(options.get("grace", 25), "grace"),
-            bool(options.get("burst")),
-            on_disconnect == "stop",
-            bool(options.get("allow_eviction")),
+            concurrency=whole_number(options.get("concurrency", 10), "concurrency", 1, 100_000),
+            queues=list(weights),
+            weights=[weight or 1 for weight in weights.values()] if any(weights.values()) else [],
+            cluster_concurrency=None if cluster is None else whole_number(cluster, "cluster_concurrency", 1),
+            lease=seconds(options.get("lease", DEFAULT_LEASE_SECONDS), "lease", at_least=1),
+            grace=seconds(options.get("grace", 25), "grace"),
+            burst=bool(options.get("burst")),
+            stops_on_disconnect=on_disconnect == "stop",
+            allow_eviction=bool(options.get("allow_eviction")),
         )
 
 
 def _weights(queues: Iterable[str] | Mapping[str, int]) -> dict[str, int | None]:
-    pairs: list[tuple[str, int | None]] = []
-    if isinstance(queues, Mapping):
-        pairs += queues.items()
-    else:
-        for text in [queues] if isinstance(queues, str) else queues:
-            name, _, weight = (part.strip() for part in text.rpartition(":"))
-            pairs.append((name, int(weight)) if name and weight.isdecimal() else (text.strip(), None))
-    if len(dict(pairs)) < len(pairs):
-        raise ConfigurationError("A queue is named twice. Name each once.")
-    return {
-        checked_name(name, "A queue's name"): None
-        if weight is None
-        else whole_number(weight, f"{name}'s weight", 1)
-        for name, weight in pairs
-    }
+    if isinstance(queues, str):
+        queues = [queues]
+    weights: dict[str, int | None] = {}
+    for name, weight in queues.items() if isinstance(queues, Mapping) else map(_name_and_weight, queues):
+        if checked_name(name, "A queue's name") in weights:
+            raise ConfigurationError(f"The queue {name!r} is named twice. Name each once.")
+        weights[name] = None if weight is None else whole_number(weight, f"{name}'s weight", 1)
+    return weights
+
+
+def _name_and_weight(text: str) -> tuple[str, int | None]:
+    name, _, weight = (part.strip() for part in text.rpartition(":"))
+    return (name, int(weight)) if name and weight.isdecimal() else (text.strip(), None)

@@ -159,15 +159,13 @@ class Shift:
             self.engine.has_changed.set()
 
     async def _end_when_out_of_work(self) -> None:
-        engine, store = self.engine, self.app.store
-        await tick_once(self.app, self.host.worker)
+        engine, store, worker = self.engine, self.app.store, self.host.worker
+        await tick_once(self.app, worker)
         while True:
             await asyncio.sleep(0.05)
             if engine.is_claiming and not engine.runs and engine.has_reported_all:
                 with contextlib.suppress(RedisUnavailable):
-                    if not await store.arun(
-                        exchanges.has_work(store, self.host.worker, self.settings.queues)
-                    ):
+                    if not await store.arun(exchanges.has_work(store, worker, self.settings.queues)):
                         self.is_out_of_work = True
                         self.drain()
 

@@ -34,7 +34,7 @@ from rqlimit.store.exchanges import Exchange, Report
 _LAST_WORDS_SECONDS = 0.5
 _STOPPING_SECONDS = 1  # For its jobs to stop, once the grace period is over.
 _EXIT_SECONDS = 15  # For its stop hooks and resources.
-_SETTLING_SECONDS = 10
+_SETTLING_SECONDS = 10  # A crash this soon, with no job begun, counts as a failure to start.
 _NEVER_SENT = 2**40  # An exchange number above any of the child's own.
 
 
@@ -123,6 +123,7 @@ class Child:
             self._kill_at = min(self._kill_at, time.monotonic() + 2 * _STOPPING_SECONDS)
 
     def check(self) -> None:
+        """End or kill it if any of its deadlines has passed."""
         now = time.monotonic()
         is_guarded = self._holds_slots and self._settings.stops_on_disconnect
         if now > self._kill_at or (is_guarded and now > self._renewed_at + KILL_AT * self._settings.lease):

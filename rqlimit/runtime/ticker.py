@@ -39,8 +39,8 @@ async def tick_once(app: App, worker: str) -> None:
     ticker = Ticker(app, worker)
     try:
         await ticker.remove_dropped()
-        for _ in ("learn what is owed", "offer it"):
-            await ticker.tick()
+        await ticker.tick()  # This learns what is owed,
+        await ticker.tick()  # and this offers it.
     except (RedisUnavailable, RedisRefused) as error:
         log.warning("schedules were not checked", error=str(error))
 

@@ -1,4 +1,4 @@
-"""What `doctor` asks of the server."""
+"""What `doctor` and `status` ask of the server itself, and the audit of slots."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from rqlimit._errors import RedisRefused
 from rqlimit.store.request import Operation, Request
 from rqlimit.store.store import Store
 from rqlimit.store.text import quote
+
+_PARTS_OF_A_SLOT = 1e6  # A limit's total is kept in millionths, since a cost may be a fraction.
 
 
 class _Claim(msgspec.Struct):
@@ -62,14 +64,22 @@ def audit(
     reply = yield store.script("audit", *totals)
     if not reply:
         return None
+    counts, claims_by_worker = reply
+    held = _slots_held(text for claims in claims_by_worker for text in claims)
+    slots = {}
+    for (total, (kind, name)), count in zip(totals.items(), counts, strict=True):
+        taken = int(count or 0) / (_PARTS_OF_A_SLOT if kind == "limit" else 1)
+        slots[kind, name] = taken, round(held[total], 6)
+    return slots
+
+
+def _slots_held(claims: Iterable[bytes]) -> dict[str, float]:
+    """By the names of the totals that should equal them."""
     held: dict[str, float] = defaultdict(float)
-    for text in (text for claims in reply[1] for text in claims if b"\n" in text):
-        claim = msgspec.json.decode(text.partition(b"\n")[0], type=_Claim)
-        if not claim.rider:
+    for text in claims:
+        header, is_claim, _ = text.partition(b"\n")  # A worker's claims also have a field of padding.
+        if is_claim and not (claim := msgspec.json.decode(header, type=_Claim)).rider:
             held[f"running {claim.queue}"] += not claim.away
             for gate, cost in (claim.took or claim.gates).items():
                 held[f"used {gate.partition('=')[0]}"] += cost
-    return {
-        subject: (int(counted or 0) / (1e6 if subject[0] == "limit" else 1), round(held[total], 6))
-        for (total, subject), counted in zip(totals.items(), reply[0], strict=True)
-    }
+    return held

@@ -56,4 +56,5 @@ def _terminate_with_owner() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit({"real": run_real, "fake": run_fake}[sys.argv[1]](*sys.argv[2:]))  # type: ignore[operator]
+    kind, *arguments = sys.argv[1:]
+    sys.exit(run_real(*arguments) if kind == "real" else run_fake(*arguments))

@@ -1,6 +1,7 @@
 """What workers count about their runs: the last minute in slots of ten seconds, and running totals.
 
 A field is "<queue> <task> <what>": an ending, or "wait" or "run" with the number of a histogram's bucket.
+A slot also has "~", the time of its first report, and "~<worker>", the number of that worker's last.
 """
 
 from __future__ import annotations
