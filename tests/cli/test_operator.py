@@ -8,6 +8,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from click.testing import CliRunner
@@ -91,6 +92,15 @@ def test_why_names_the_holder_and_its_command_unblocks_the_job(project, tasks, k
     project.wait_for("held", 2)
 
 
+@pytest.mark.parametrize("queue", ["mail", "tenant:7", "-a b"])
+def test_the_suggested_worker_serves_the_jobs_queue(project, tasks, queue):
+    job = tasks.add.using(queue=queue).enqueue(1, 2)
+    suggested = job.why().command
+    assert tasks.app.status().attention[0].command == suggested
+    assert project.worker(*shlex.split(suggested)[2:], "--burst").wait() == 0
+    assert job.status() == "succeeded"
+
+
 def test_why_estimates_a_start_under_a_rate_and_tells_of_pauses(project, tasks):
     jobs = [tasks.call.enqueue() for _ in range(4)]
     assert kinds(jobs[3]) == ["no-worker", "no-size"]
@@ -159,6 +169,13 @@ async def test_listing_gives_each_job_once_across_lanes_and_ties(tasks):
     assert not await app.ajobs()
 
 
+@pytest.mark.parametrize("key", ["", "a#b", "*[", "x" * 300, "é" * 300, "a#" + "b" * 300], ids=range(6))
+def test_a_key_finds_its_own_jobs_whole_or_as_it_is_shown(tasks, key):
+    job, _ = tasks.hold.enqueue(key), tasks.hold.enqueue(f"{key}!")
+    for given in (key, job.info().limits[0].key):
+        assert [each.id for each in tasks.app.jobs(limit="slots", key=given)] == [job.id]
+
+
 def test_destroying_needs_a_choice_and_consent(tasks):
     kept, job = tasks.add.using(queue="other").enqueue(1, 2), tasks.add.enqueue(1, 2)
     cli("job", "cancel", code=2)
@@ -169,8 +186,40 @@ def test_destroying_needs_a_choice_and_consent(tasks):
     assert (queue.concurrency, queue.aging, job.info().priority) == (3, None, -5)
     assert "1 waiting job" in cli("queue", "purge", "default", code=1)
     assert job.status() == "queued"
+    assert "A queue's name" in cli("queue", "purge", "", "--yes", code=1)
     cli("queue", "purge", "default", "--yes")
     assert (job.status(), kept.status()) == ("cancelled", "queued")
+
+
+def test_status_shows_the_oldest_groups_and_counts_the_rest(tasks, monkeypatch):
+    monkeypatch.setattr("rqlimit._insight.status._GROUPS_SHOWN", 1)
+    with tasks.app.group(id="older"), tasks.app.group(id="recent"):
+        assert re.search(r"\n\nGROUP .*\nolder .*\nand 1 newer group\n$", cli("status"))
+
+
+@pytest.mark.parametrize(
+    ("value", "in_json"),
+    [(2**20_000, "0x1" + "0" * 5000), (timedelta(minutes=1), 60), (b"\xff", "/w=="), (float("inf"), "inf")],
+    ids=["huge", "timedelta", "bytes", "infinite"],
+)
+def test_a_job_is_shown_whatever_its_values(app, value, in_json):
+    job = app.task(lambda items: None, name="keep").enqueue([value])
+    assert "arguments" in cli("job", "show", job.id, "--namespace", app.namespace)
+    assert report("job", "show", job.id, "--namespace", app.namespace)["args"] == [[in_json]]
+
+
+def test_an_empty_list_says_so(tasks):
+    assert cli("job", "list") == "No jobs match.\n"
+    assert "--count" in cli("job", "list", "--limit", 10)
+    assert cli("job", "failures") == "No job has failed.\n"
+    assert cli("limit", "list") == "There are no limits.\n"
+
+
+@pytest.mark.parametrize(("options", "mark"), [((), "Namespace "), (("--json",), '{"namespace"')])
+def test_a_watch_in_a_pipe_repeats_until_interrupted(tasks, monkeypatch, options, mark):
+    clock = mock.Mock(**{"sleep.side_effect": [None, KeyboardInterrupt]})
+    monkeypatch.setattr("rqlimit.cli.reports.time", clock)
+    assert cli("status", "--watch", *options).count(mark) == 2
 
 
 def test_enqueue_takes_all_lines_or_none(project, tasks):
