@@ -7,11 +7,12 @@ here before one sees it. A value that msgpack lacks becomes an extension type, w
 from __future__ import annotations
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import chain, islice
-from operator import length_hint
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import chain
+from operator import countOf, length_hint
 from reprlib import repr as brief
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from msgspec.msgpack import Decoder, Encoder, Ext
 
@@ -25,7 +26,9 @@ MAX_DEPTH = 100
 Allowed: TypeAlias = Mapping[type, tuple[str, Form]]
 # Where a value goes: its name in errors, and a way to learn which classes its annotation names.
 Place: TypeAlias = tuple[str, Callable[[], Allowed]]
-Part: TypeAlias = tuple[Any, Place]
+# Gives the outer shape of several values that are stored together.
+Join: TypeAlias = Callable[[list[Any]], Any]
+Contents = TypeVar("Contents", list[Any], dict[Any, Any])
 
 # It keeps no state between calls, so threads, signal handlers and finalizers can all share it.
 encode = Encoder().encode
@@ -38,18 +41,18 @@ _RECORD = 0
 _SEQUENCES: dict[type, int] = {tuple: 1, set: 2, frozenset: 3}
 MAPPINGS: dict[type, int] = {dict: 4, OrderedDict: 5, Counter: 6}
 _DEQUE = 7
-_TABLE = 8
+_TABLE = 8  # A list of records of one class, which is named once.
 
 _NOT_PLAIN = -1
 _UNSURE = -2
-_FEW = 24
-_SHALLOW = 8
+_FEW = 24  # Above this many items, a loop in C repays the cost of setting it up.
+_SHALLOW = 8  # How many levels `_plain_size` looks into.
 
 
 def pack(value: Any, what: str, max_bytes: int = MAX_BYTES) -> bytes:
     """Store a value with no annotation. Raises `UnstorableValue`, naming `what` and the path within it."""
-    return pack_plain(value, (value,), max_bytes) or pack_parts(
-        [(value, (what, dict))], only, what, max_bytes
+    return pack_plain(value, (value,), max_bytes) or pack_typed(
+        (value,), [(what, dict)], only, what, max_bytes
     )
 
 
@@ -61,8 +64,8 @@ def unpack(data: bytes) -> Any:
         raise corrupt(error) from error
 
 
-def only(parts: list[Any]) -> Any:
-    return parts[0]
+def only(values: list[Any]) -> Any:
+    return values[0]
 
 
 def corrupt(error: Exception) -> CorruptJob:
@@ -75,77 +78,97 @@ def corrupt(error: Exception) -> CorruptJob:
 
 def pack_plain(whole: Any, values: Sequence[Any], max_bytes: int) -> bytes | None:
     """Encode `whole` if the `values` in it need nothing but msgpack's own types, and fit."""
-    if 0 <= _plain_size(values, max_bytes) <= max_bytes:
-        try:
-            data = encode(whole)
-        except (OverflowError, UnicodeEncodeError):
-            return None
-        if len(data) <= max_bytes:
-            return data
-    return None
-
-
-def pack_parts(parts: Sequence[Part], join: Callable[[list[Any]], Any], what: str, max_bytes: int) -> bytes:
-    """Store several values, each under its own annotation, within one size. `join` gives the outer shape."""
+    size = 0
+    for value in values:  # Most calls have only numbers and text, which need no closer look.
+        kind = type(value)
+        if kind is str:
+            size += len(value)
+        elif kind not in _FIXED:
+            size = _plain_size(values, max_bytes) if kind in _PLAIN else _NOT_PLAIN
+            break
+    if size < 0 or size > max_bytes:
+        return None
     try:
-        data = _write(parts, join, max_bytes)
+        data = encode(whole)
+    except (OverflowError, UnicodeEncodeError):
+        return None
+    return data if len(data) <= max_bytes else None
+
+
+def pack_typed(
+    values: Sequence[Any], places: Sequence[Place], join: Join, what: str, max_bytes: int
+) -> bytes:
+    """Store values, each under its own place's annotation, within one size."""
+    try:
+        data = _write(values, places, join, max_bytes)
     except UnicodeEncodeError as error:
         raise UnstorableValue(f"{what} cannot be stored: {error.object!a} is not a valid name.") from None
     except RecursionError:
         raise UnstorableValue(f"{what} is nested too deeply for what is left of Python's stack.") from None
     if len(data) > max_bytes:
-        sizes = [len(_write([part], only, max_bytes)) for part in parts]
-        culprit = parts[sizes.index(max(sizes))][1][0] if parts else what
+        culprit = _largest(values, places, max_bytes) if values else what
         raise UnstorableValue(f"{culprit} {_TooLarge(max_bytes).reason}")
     return data
 
 
-def _write(parts: Sequence[Part], join: Callable[[list[Any]], Any], max_bytes: int) -> bytes:
+def _write(values: Sequence[Any], places: Sequence[Place], join: Join, max_bytes: int) -> bytes:
     try:
-        return _Writer(max_bytes, careful=False).write(parts, join)
+        return encode(join(_Writer(max_bytes).write(values, places)))
     except (OverflowError, UnicodeEncodeError):
-        return _Writer(max_bytes, careful=True).write(parts, join)
+        return encode(join(_Writer(max_bytes, careful=True).write(values, places)))
+
+
+def _largest(values: Sequence[Any], places: Sequence[Place], max_bytes: int) -> str:
+    """The name of the value to blame, when they are too large together."""
+    sizes = {
+        place[0]: len(_write([value], [place], only, max_bytes))
+        for value, place in zip(values, places, strict=True)
+    }
+    return max(sizes, key=sizes.__getitem__)
 
 
 def _plain_size(level: Sequence[Any], limit: int) -> int:
     """A lower bound on the size of values made only of msgpack's own types; else _NOT_PLAIN or _UNSURE.
 
-    It goes a level at a time, so that the loops over a large value's items run in C. A level is measured before
-    it is listed, which bounds the work on a value that holds itself, or the same list a billion times.
+    It goes a level at a time, so that the loops over a large value's keys and leaves run in C. A level is measured
+    before it is listed, which bounds the work on a value that holds itself, or the same list a billion times.
     """
     size = depth = 0
     while True:
-        if len(level) <= _FEW:
-            nested: Any = []
-            for value in level:
-                kind = type(value)
-                if kind in _FIXED:
-                    continue
-                if kind is list or kind is dict:
-                    nested.append(value)
-                elif kind is not str and kind is not bytes:
+        if len(level) > _FEW:
+            if _FIXED.issuperset(map(type, level)):
+                return size
+            if SCALARS.issuperset(map(type, level)):
+                return size + sum(map(length_hint, level))
+        nested = []
+        for value in level:
+            kind = type(value)
+            if kind is str:
+                size += len(value)
+            elif kind is dict or kind is list:
+                size += len(value)
+                nested.append(value)
+            elif kind not in _FIXED:
+                if kind is not bytes:
                     return _NOT_PLAIN
                 size += len(value)
-        else:
-            kinds = set(map(type, level))
-            if kinds <= _FIXED:
-                return size
-            if not kinds <= _PLAIN:
-                return _NOT_PLAIN
-            size += sum(map(length_hint, level))
-            nested = None if kinds <= SCALARS else level
         if not nested:
             return size
         if size > limit or depth == _SHALLOW:
-            return size if depth < 2 else _UNSURE
+            return size if depth < 2 else _UNSURE  # Deep down, the cause may be a cycle rather than size.
         depth += 1
         level = []
+        keys: list[Any] = []
         for value in nested:
             if type(value) is dict:
+                keys += value
                 level += value.values()
-            elif type(value) is not list:
-                continue
-            level += value
+            else:
+                level += value
+        if len(keys) > _FEW and countOf(map(type, keys), str) == len(keys):
+            size += sum(map(len, keys))
+        else:
+            level += keys
 
 
 class _TooLarge(Refusal):
@@ -165,22 +188,23 @@ class _Writer:
 
     __slots__ = ("allowed", "careful", "find_allowed", "left", "max_bytes")
 
-    def __init__(self, max_bytes: int, *, careful: bool) -> None:
+    def __init__(self, max_bytes: int, careful: bool = False) -> None:
         self.left = self.max_bytes = max_bytes
         self.careful = careful
 
-    def write(self, parts: Sequence[Part], join: Callable[[list[Any]], Any]) -> bytes:
-        written = []
-        for value, (what, self.find_allowed) in parts:
-            if type(value) in _FIXED and not self.careful:
-                written.append(value)
-                continue
-            self.allowed: Allowed = {}
-            try:
-                written.append(self.value(value, 0))
-            except Refusal as refusal:
-                raise UnstorableValue(_explain(refusal, what)) from None
-        return encode(join(written))
+    def write(self, values: Sequence[Any], places: Sequence[Place]) -> list[Any]:
+        written = list(values)
+        for index, value in enumerate(values):
+            if self.careful or type(value) not in _FIXED:
+                what, self.find_allowed = places[index]
+                self.allowed: Allowed = {}
+                try:
+                    written[index] = self.value(value, 0)
+                except Refusal as refusal:
+                    if isinstance(refusal, _TooLarge) and index > 0:  # Earlier values have had their share.
+                        what = _largest(values, places, self.max_bytes)
+                    raise UnstorableValue(_explain(refusal, what)) from None
+        return written
 
     def spend(self, size: int) -> None:
         self.left -= size
@@ -206,13 +230,24 @@ class _Writer:
             return Ext(_SEQUENCES[kind], encode(self.items(value, value, depth)))
         if kind is deque:
             return Ext(_DEQUE, encode((self.items(value, value, depth), value.maxlen)))
+        return self.record(value, depth)
+
+    def record(self, value: Any, depth: int) -> Ext:
+        """An instance of a user's class. The names of its fields are the class's own, and need no check."""
+        kind = type(value)
         if kind not in self.allowed:
             self.allowed = self.find_allowed()
             if kind not in self.allowed:
                 raise Refusal(_why_not(kind, self.allowed))
         name, form = self.allowed[kind]
         parts = form.take(value)
-        if self.is_plain(parts, depth):
+        fields = parts[0].values() if type(parts[0]) is dict else parts
+        if len(parts) == 1 and not self.careful and SCALARS.issuperset(map(type, fields)):
+            # It has too few values to grow without bound, so it is cheapest to measure once encoded.
+            data = encode((name, parts[0]))
+            self.spend(len(data))
+            return Ext(_RECORD, data)
+        if self.is_plain([*fields, *parts[1:]], depth):
             return Ext(_RECORD, encode([name, *parts]))
         record = [name]
         for part in parts:
@@ -228,53 +263,60 @@ class _Writer:
             # Without this, each level of a cycle would be measured again.
             self.careful = size == _UNSURE
             return False
-        self.spend(size)
+        self.spend(len(values) + size)
         return True
 
     def table(self, rows: list[Any], depth: int) -> Ext | None:
         """A list of one class's instances with plain fields, checked and encoded in bulk."""
         kind: type = type(rows[0])
-        if self.careful or len(rows) > self.left or not form_of(kind) or len(set(map(type, rows))) > 1:
+        if self.careful or len(rows) > self.left or not form_of(kind):
             return None
         self.allowed = self.find_allowed()
-        if kind not in self.allowed:
+        if kind not in self.allowed or countOf(map(type, rows), kind) < len(rows):
             return None
         name, form = self.allowed[kind]
         try:
-            parts = list(chain.from_iterable(map(form.take, rows)))
+            states = list(chain.from_iterable(map(form.take, rows)))
         except Refusal:  # Raised again, with its path, when the rows are written one by one.
             return None
-        if len(parts) == len(rows) and self.is_plain(parts, depth):
-            return Ext(_TABLE, encode((name, parts)))
-        return None
+        if len(states) > len(rows):  # Some row is more than its fields.
+            return None
+        fields = list(chain.from_iterable(map(dict.values, states))) if type(states[0]) is dict else []
+        return Ext(_TABLE, encode((name, states))) if self.is_plain(fields or states, depth) else None
 
     def mapping(self, mapping: dict[Any, Any], owner: Any, depth: int) -> Any:
-        values = self.items(mapping.values(), owner, depth, mapping)
+        written = dict(mapping)
+        if len(written) <= _FEW or not self.is_plain(list(written.values()), depth):
+            self.rewrite(written, owner, depth)
         if type(mapping) is dict and not self.careful and SCALARS.issuperset(map(type, mapping)):
             self.spend(sum(map(length_hint, mapping)))
-            return dict(zip(mapping, values))  # noqa: B905 - the same length, and this is the hot loop
-        return Ext(MAPPINGS[type(mapping)], encode((self.items(mapping.keys(), owner, depth), values)))
+            return written
+        keys = self.items(written, owner, depth)
+        return Ext(MAPPINGS[type(mapping)], encode((keys, list(written.values()))))
 
-    def items(self, items: Collection[Any], owner: Any, depth: int, keys: Any = None) -> list[Any]:
-        self.spend(len(items))
-        values = list(items)
-        if len(values) > _FEW and self.is_plain(values, depth):
-            return values
-        careful = self.careful
-        index = size = 0
-        try:
-            for index, value in enumerate(values):
-                kind = type(value)
-                if careful or kind not in SCALARS:
-                    values[index] = self.value(value, depth + 1)
-                elif kind not in _FIXED:
-                    size += len(value)
-        except Refusal as refusal:
-            refusal.trail.append((owner, _step(owner, keys, index)))
-            raise
+    def items(self, items: Iterable[Any], owner: Any, depth: int) -> list[Any]:
+        written = list(items)
+        if len(written) > _FEW and self.is_plain(written, depth):
+            return written
+        return self.rewrite(written, owner, depth)
+
+    def rewrite(self, contents: Contents, owner: Any, depth: int) -> Contents:
+        """In a copy of what `owner` holds, replace each value that the encoder cannot take as it is."""
+        self.spend(len(contents))
+        careful, size = self.careful, 0
+        for key, value in contents.items() if isinstance(contents, dict) else enumerate(contents):
+            kind = type(value)
+            if careful or kind not in SCALARS:
+                try:
+                    contents[key] = self.value(value, depth + 1)
+                except Refusal as refusal:
+                    refusal.trail.append((owner, _step(owner, contents, key)))
+                    raise
+            elif kind not in _FIXED:
+                size += len(value)
         if size:
             self.spend(size)
-        return values
+        return contents
 
 
 def _is_native(value: Any) -> bool:
@@ -288,13 +330,13 @@ def _is_native(value: Any) -> bool:
     return True
 
 
-def _step(owner: Any, keys: Any, index: int) -> str:
-    if keys is None:
-        return (
-            f"[{index}]" if isinstance(owner, Sequence) else "{key}" if isinstance(owner, dict) else "{item}"
-        )
-    key = next(islice(keys, index, None))
-    return f"[{brief(key)}]" if keys is owner else f".{key}"
+def _step(owner: Any, contents: list[Any] | dict[Any, Any], key: Any) -> str:
+    """The part of an error's path that leads from `owner` to one of its contents."""
+    if isinstance(contents, dict):
+        return f"[{brief(key)}]" if isinstance(owner, dict) else f".{key}"
+    if isinstance(owner, Sequence):
+        return f"[{key}]"
+    return "{key}" if isinstance(owner, dict) else "{item}"
 
 
 def _explain(refusal: Refusal, what: str) -> str:
@@ -328,6 +370,7 @@ def _why_not(kind: type, allowed: Allowed) -> str:
 
 def decoder(find: Callable[[str], Form] | None) -> Callable[[bytes], Any]:
     """A function that reads stored bytes, rebuilding classes with `find`. Pass its errors to `corrupt`."""
+    find = lru_cache(find) if find else None
 
     def read(code: int, data: memoryview) -> Any:
         if code == _RECORD:

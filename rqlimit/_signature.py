@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import cached_property, lru_cache, partial
 from inspect import Parameter
@@ -21,8 +21,9 @@ from rqlimit._codec import (
     decoder,
     encode,
     only,
-    pack_parts,
     pack_plain,
+    pack_typed,
+    unpack,
 )
 from rqlimit._digest import fingerprint
 from rqlimit._errors import ConfigurationError, InvalidArguments
@@ -40,15 +41,10 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _MOST_SHAPES = 1024
 _LARGEST_REDIS_VALUE = 512 * 2**20
 
-_decode_plain = decoder(None)
-
 
 def unpack_plain_call(data: bytes) -> tuple[Sequence[Any], dict[str, Any]]:
     """Read a call without its task. Class instances come out in their plain form."""
-    try:
-        return _split(_decode_plain(data))
-    except Exception as error:
-        raise corrupt(error) from error
+    return _split(unpack(data))
 
 
 def _split(call: Any) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -62,7 +58,12 @@ def _split(call: Any) -> tuple[Sequence[Any], dict[str, Any]]:
                     break
             else:
                 return args, call
-    raise ValueError("it is not a call")
+    raise corrupt(ValueError("it is not a call"))
+
+
+def _join_keywords(keywords: Collection[str], values: list[Any]) -> dict[object, Any]:
+    positional = len(values) - len(keywords)
+    return {_ARGS: values[:positional], **dict(zip(keywords, values[positional:], strict=True))}
 
 
 class Signature:
@@ -74,6 +75,7 @@ class Signature:
         self._adopt(inspect.signature(function))
         self._shapes: set[object] = set()
         self._places = lru_cache(_MOST_SHAPES)(self._find_places)
+        self._result_place: Place = f"The result of {name}", lambda: self._result_catalog.allowed[_RETURN]
         self._decode_call = decoder(lambda name: self._call_catalog.find(name))
         self._decode_result = decoder(lambda name: self._result_catalog.find(name))
 
@@ -112,18 +114,13 @@ class Signature:
             self._bind(args, kwargs)
             if len(self._shapes) < _MOST_SHAPES:  # With **kwargs there is no end of shapes.
                 self._shapes.add(shape)
-        return pack_plain(call, values, max_bytes) or self._pack_typed_call(args, kwargs, max_bytes)
-
-    def _pack_typed_call(self, args: tuple[Any, ...], kwargs: dict[str, Any], max_bytes: int) -> bytes:
-        places = self._places(len(args), *kwargs)
-        parts = list(zip((*args, *kwargs.values()), places))  # noqa: B905 - equal lengths, on the hot path
-
-        def join(values: list[Any]) -> Any:
-            if not kwargs:
-                return values
-            return {_ARGS: values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True))}
-
-        return pack_parts(parts, join, self.name, max_bytes)
+        return pack_plain(call, values, max_bytes) or pack_typed(
+            values,
+            self._places(len(args), *kwargs),
+            partial(_join_keywords, kwargs) if kwargs else list,
+            self.name,
+            max_bytes,
+        )
 
     def _find_places(self, positional: int, *keywords: str) -> list[Place]:
         located = [*map(self._locate, range(positional)), *map(self._locate, keywords)]
@@ -133,11 +130,12 @@ class Signature:
         """Raises `CorruptJob` for damaged bytes, or a stored class that the annotations no longer fit."""
         try:
             call = self._decode_call(data)
-            return (call, {}) if type(call) is list else _split(call)
         except Exception as error:
             raise corrupt(error) from error
+        return (call, {}) if type(call) is list else _split(call)
 
     def pack_result(self, value: Any, max_bytes: int = MAX_BYTES) -> bytes:
+        """Raises `UnstorableValue`."""
         if type(value) in SCALARS:
             try:
                 data = encode(value)
@@ -145,12 +143,8 @@ class Signature:
                     return data
             except (OverflowError, UnicodeEncodeError):
                 pass
-        elif plain := pack_plain(value, (value,), max_bytes):
-            return plain
-        what = f"The result of {self.name}"
-        return pack_parts(
-            [(value, (what, lambda: self._result_catalog.allowed[_RETURN]))], only, what, max_bytes
-        )
+        what, _ = place = self._result_place
+        return pack_plain(value, (value,), max_bytes) or pack_typed((value,), (place,), only, what, max_bytes)
 
     def unpack_result(self, data: bytes) -> Any:
         try:

@@ -97,6 +97,12 @@ def test_one_odd_value_is_found_anywhere_in_plain_data(odd, depth, width):
     assert exactly(unpack(pack(value, "value"))) == exactly(value)
 
 
+def test_an_ordered_dict_keeps_a_changed_order():
+    value = OrderedDict(a=(1,), b=2)
+    value.move_to_end("a")
+    assert list(unpack(pack(value, "value")).items()) == [("b", 2), ("a", (1,))]
+
+
 def test_numbers_too_long_for_decimal_text():
     value = [7**20_000, Fraction(1, 7**20_000)]
     assert unpack(pack(value, "value")) == value

@@ -11,7 +11,7 @@ from decimal import Decimal
 from enum import Enum, Flag, auto
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 
 import pydantic
 import pytest
@@ -19,9 +19,6 @@ import pytest
 from rqlimit._codec import unpack
 from rqlimit._errors import ConfigurationError, CorruptJob, InvalidArguments, UnstorableValue
 from rqlimit._signature import Signature, unpack_plain_call
-
-if TYPE_CHECKING:
-    pass
 
 T = TypeVar("T")
 
@@ -208,6 +205,34 @@ def test_the_largest_argument_is_blamed():
         FETCH.pack_call(("é" * 60, "/"), {}, 100)
     with pytest.raises(UnstorableValue, match="result of fetch is too large"):
         FETCH.pack_result("x" * 101, 100)
+
+
+@pytest.mark.parametrize(
+    "large", ["x" * 90, ["x" * 90], Tree("x" * 70)], ids=lambda value: type(value).__name__
+)
+def test_a_small_argument_is_not_blamed_for_being_the_last_straw(large):
+    def send(body: Tree, subject: str): ...
+
+    with pytest.raises(UnstorableValue, match="'body' of send is too large"):
+        Signature(send, "send").pack_call((large, "y" * 40), {}, 100)
+
+
+@pytest.mark.parametrize("count", [1, 40])
+@pytest.mark.parametrize("odd", [(1,), bytearray(b"x"), 2**64, "\ud800", [{"k": (1,)}]], ids=ascii)
+def test_one_odd_field_is_found_among_plain_instances(odd, count):
+    boxes = [*map(Box, range(count)), Box(odd)]
+    assert repr(through(taking(list[Box]), boxes)) == repr(boxes)
+    assert boxes[-1].item is odd
+
+
+@pytest.mark.parametrize("width", [20, 200])
+@pytest.mark.parametrize("row", [Point(1), Box("x" * 1000), Colour.RED, make_dataclass("Empty", [])()])
+def test_instances_that_would_expand_hugely_are_refused(row, width):
+    value = row
+    for _ in range(8):
+        value = [value] * width
+    with pytest.raises(UnstorableValue, match="too large"):
+        taking(type(row)).pack_result(value, 10_000)
 
 
 def test_namesakes_stay_apart():
