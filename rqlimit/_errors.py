@@ -1,4 +1,4 @@
-"""Every error that rqlimit raises."""
+"""The errors that rqlimit's modules share."""
 
 from __future__ import annotations
 
@@ -9,11 +9,15 @@ from rqlimit._names import importable_module
 
 
 class RqlimitError(Exception):
-    """The base of every rqlimit error."""
+    """The base of every rqlimit error but GroupFailed, in which `except*` must look at each error."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Subclasses take facts, not the message, so the default (call the class with args) cannot copy them.
-        return Exception.__new__, (type(self), *self.args), {**self.__dict__, "args": self.args}
+        return _blank, (type(self),), {**self.__dict__, "args": self.args}
+
+
+def _blank(cls: type[RqlimitError]) -> RqlimitError:
+    return cls.__new__(cls)
 
 
 class ConfigurationError(RqlimitError, ValueError):
