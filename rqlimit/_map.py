@@ -21,6 +21,7 @@ from rqlimit.store.header import SUCCEEDED
 
 R = TypeVar("R")
 _TRIM_BYTES = 2**17
+_ENTRY_BYTES = 100  # About what Redis spends on a stream's entry, apart from its outcome.
 
 
 class MapOptions(TypedDict, total=False):
@@ -37,25 +38,31 @@ class _Window:
 
     def __init__(self, size: int, *, ordered: bool) -> None:
         self.size = size
-        self.count = 0
+        self.pending: set[str] = set()
         self._order: deque[str] | None = deque() if ordered else None
         self._outcomes: dict[str, bytes] = {}
+
+    @property
+    def count(self) -> int:
+        return len(self.pending) + len(self._outcomes)
 
     @property
     def room(self) -> int:
         return self.size - self.count
 
-    @property
-    def pending(self) -> int:
-        return self.count - len(self._outcomes)
-
     def add(self, jobs: Sequence[Job[Any]]) -> None:
-        self.count += len(jobs)
+        ids = [job.id for job in jobs]
+        self.pending.update(ids)
         if self._order is not None:
-            self._order += [job.id for job in jobs]
+            self._order += ids
 
-    def finish(self, job_id: str, outcome: bytes) -> None:
+    def finish(self, job_id: str, outcome: bytes) -> bool:
+        """Returns False for a job that is not an item, because one of the items added it to the group."""
+        if job_id not in self.pending:
+            return False
+        self.pending.remove(job_id)
         self._outcomes[job_id] = outcome
+        return True
 
     def take(self) -> list[tuple[str, bytes]]:
         """The outcomes whose turn has come."""
@@ -65,11 +72,12 @@ class _Window:
         while order and order[0] in outcomes:
             job_id = order.popleft()
             page.append((job_id, outcomes.pop(job_id)))
-        self.count -= len(page)
         return page
 
 
 class Mapper(Generic[R]):
+    """One call of `map` or `amap`."""
+
     def __init__(self, template: Template, iterables: Sequence[Any], options: MapOptions) -> None:
         refuse_unknown(options, MapOptions.__annotations__, "map()")
         if not iterables:
@@ -175,15 +183,15 @@ class Mapper(Generic[R]):
         arrivals = [source.arrival] if window.room and not source.has_ended else []
 
         def has_ended(text: bytes) -> bool:
-            if kept(read_group(text), group_id).pending < window.pending:
+            if kept(read_group(text), group_id).pending < len(window.pending):
                 raise GroupClosed(f"Redis has lost some jobs of this map, whose group is {group_id}.")
             return False
 
         for _, job_id, data in (yield from self._follower.page(has_ended, others=arrivals)):
-            window.finish(job_id.decode(), data)
-            self._done += 1
-            self._failed += data[0] != SUCCEEDED
-            self._untrimmed += len(data) + 100
+            if window.finish(job_id.decode(), data):
+                self._done += 1
+                self._failed += data[0] != SUCCEEDED
+            self._untrimmed += len(data) + _ENTRY_BYTES
         if self._untrimmed > _TRIM_BYTES:
             self._untrimmed = 0
             yield from self._follower.trim()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -23,6 +24,12 @@ async def hold_from(latch, first, number):
 async def hold_zero(latch, number):
     if not number:
         await await_for(latch)
+    return number
+
+@task
+def add_child(latch, number):
+    current().group.enqueue(note, latch, "child")
+    wait_for(latch)
     return number
 """
 
@@ -77,6 +84,15 @@ def test_an_unordered_map_passes_a_slow_job(farm, t, name):
     assert sorted(itertools.islice(results, 29)) == list(range(1, 30))
     farm.open(name)
     assert list(results) == [0]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_a_map_gives_only_its_own_items_results(farm, t, name, ordered):
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(list, t.add_child.map([name] * 2, range(2), ordered=ordered))
+        wait_until(lambda: len(farm.events(name)) == 2)
+        farm.open(name)
+        assert sorted(results.result(30), key=str) == [0, 1]
 
 
 def test_an_endless_source_is_read_only_a_window_ahead(t, leftovers):
