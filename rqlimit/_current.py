@@ -82,6 +82,14 @@ def current() -> CurrentJob:
     return job
 
 
+def current_app(outside: App | None = None) -> App:
+    """The running job's app. Where no job runs it is `outside`, or else the default app."""
+    from rqlimit._app import app  # It imports this module.
+
+    job = running.get()
+    return job.app if job else outside or app
+
+
 def wait_for_jobs(futures: Sequence[Future[Any]], seconds: float | None = None) -> Flow[None]:
     """Wait for news of other jobs. A job that does so gives up its slots meanwhile, so that they can run."""
     if not any(future.done() for future in futures):
@@ -98,6 +106,7 @@ def wait_for_jobs(futures: Sequence[Future[Any]], seconds: float | None = None) 
 
 
 def refuse_deadlock(needed: Iterable[str], what: str) -> None:
+    """Raise WouldDeadlock if the running job holds one of the gates that `what` needs."""
     job = running.get()
     if job and (shared := job.held_gates().intersection(needed)):
         limit, key = split_gate(min(shared))

@@ -4,24 +4,17 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from rqlimit._durations import Duration, milliseconds, seconds
 from rqlimit._errors import ConfigurationError, InvalidArguments
 from rqlimit._ledger import checked_cost
-from rqlimit._limits import (
-    Concurrency,
-    FromArguments,
-    Limit,
-    LimitUse,
-    Rate,
-    key_text,
-    whole_number,
-)
+from rqlimit._limits import Concurrency, FromArguments, Limit, LimitUse, Rate, key_text, whole_number
 from rqlimit._names import importable_module
 from rqlimit._retry import Retry
 from rqlimit._schedule import schedule_of
-from rqlimit._signature import Signature
+from rqlimit._signature import Getter, Signature
 from rqlimit.store.header import DEFAULT_RESULT_TTL_MS, Batching
 from rqlimit.store.text import checked_name, quote, quote_key
 
@@ -51,17 +44,20 @@ class Settings(TypedDict, total=False):
     overlap: bool
 
 
-class Toll(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Toll:
     """How a call's arguments give its gate and cost at one limit."""
 
     limit: Limit
     gate: str
     """The whole gate, or its start if there is a key."""
-    key: Callable[[Sequence[Any], Mapping[str, Any]], Any] | None
-    cost: float | Callable[[Sequence[Any], Mapping[str, Any]], Any]
+    key: Getter | None
+    cost: float | Getter
 
 
 class Definition:
+    """A task's function and settings, checked. With `batch`, a size and a wait, it is a batch task."""
+
     def __init__(
         self,
         app: App,
@@ -78,7 +74,7 @@ class Definition:
         self.is_importable = self.module != "__main__" and "<locals>" not in default_name
         self.name = checked_name(settings.get("name") or default_name, "A task's name")
         self.signature = (Signature.of_items if batch else Signature)(function, self.name)
-        # A decorator's wrapper may be a plain function that returns the coroutine of the one it wraps.
+        # A decorator's wrapper may be a plain function that returns the generator of the one it wraps.
         layers = (function, inspect.unwrap(function))
         self.yields = any(inspect.isgeneratorfunction(f) or inspect.isasyncgenfunction(f) for f in layers)
         self.is_async = inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
@@ -112,13 +108,16 @@ class Definition:
         """A call's cost at each of its gates, and the gates where that is above the declared size."""
         gates: dict[str, float] = {}
         oversize = []
-        for limit, gate, key, cost in self.tolls:
-            if key:
-                gate += quote_key(key_text(key(args, kwargs)))
-            amount = checked_cost(cost(args, kwargs), limit.name) if callable(cost) else cost
+        for toll in self.tolls:
+            gate, cost = toll.gate, toll.cost
+            if toll.key:
+                gate += quote_key(key_text(toll.key(args, kwargs)))
+            if callable(cost):
+                cost = checked_cost(cost(args, kwargs), toll.limit.name)
             # Two uses of one limit can meet at one key, as in a transfer from an account to itself.
-            gates[gate] = max(amount, gates.get(gate, 0))
-            if amount > limit.declaration.size:
+            if gate not in gates or cost > gates[gate]:
+                gates[gate] = cost
+            if cost > toll.limit.declaration.size:
                 oversize.append(gate)
         return gates, oversize
 
@@ -133,7 +132,7 @@ class Definition:
 
     def _uses(self, settings: Settings) -> list[LimitUse]:
         limits = settings.get("limits") or ()
-        given = [limits] if isinstance(limits, Limit | LimitUse) else list(limits)
+        given = list(limits) if isinstance(limits, Iterable) and not isinstance(limits, str) else [limits]
         for each in given:
             if not isinstance(each, Limit | LimitUse):
                 raise ConfigurationError(f"limits= takes Concurrency and Rate objects, not {each!r}.")

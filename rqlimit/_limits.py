@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from rqlimit._current import running
+from rqlimit._current import current_app
 from rqlimit._durations import Duration, describe, milliseconds
 from rqlimit._errors import ConfigurationError, InvalidArguments
 from rqlimit._ledger import checked_cost
@@ -27,6 +27,7 @@ FromArguments: TypeAlias = str | Callable[..., Any]
 """An argument's name, or a function whose parameters name some of the task's arguments."""
 
 LARGEST_SIZE = 10**11
+_DEFAULT_MARGIN = "25ms"
 
 
 class LimitControl:
@@ -36,6 +37,9 @@ class LimitControl:
     call returns, and survives restarts and deploys. Each returns whether any worker has declared the limit.
     """
 
+    declaration: Declaration | None = None
+    _tasks_app: App | None = None
+
     def __init__(self, name: str, app: App | None = None) -> None:
         self.name = checked_name(name, "A limit's name")
         self._app = app
@@ -43,13 +47,7 @@ class LimitControl:
     @property
     def app(self) -> App:
         """The app given, or else the running job's, or else that of the tasks that use this limit."""
-        from rqlimit._app import app
-
-        job = running.get()
-        return self._app or (job.app if job else self._tasks_app or app)
-
-    _tasks_app: App | None = None
-    declaration: Declaration | None = None
+        return self._app or current_app(self._tasks_app)
 
     def set(self, size: int, *, key: object = None) -> bool:
         """Override the size. A key's own size wins over the whole limit's, and 0 admits nothing."""
@@ -149,7 +147,7 @@ class Rate(Limit):
         burst: int | None = None,
         adaptive: bool = False,
         first_delay: Duration | None = None,
-        margin: Duration = "25ms",
+        margin: Duration = _DEFAULT_MARGIN,
         app: App | None = None,
     ) -> None:
         super().__init__(name, app)
@@ -177,9 +175,20 @@ class Rate(Limit):
 
     def __repr__(self) -> str:
         declared = self.declaration
-        options = {name: getattr(declared, name) for name in ("burst", "adaptive", "first_delay")}
-        extras = "".join(f", {name}={value}" for name, value in options.items() if value)
-        return f"Rate({self.name!r}, {self.size}, per={describe((declared.period or 0) / 1000)!r}{extras})"
+        options = {
+            "per": _duration_text(declared.period),
+            "burst": declared.burst,
+            "adaptive": declared.adaptive,
+            "first_delay": _duration_text(declared.first_delay),
+        }
+        if (margin := _duration_text(declared.margin)) != _DEFAULT_MARGIN:
+            options["margin"] = margin
+        shown = ", ".join(f"{name}={value!r}" for name, value in options.items() if value)
+        return f"Rate({self.name!r}, {self.size}, {shown})"
+
+
+def _duration_text(length_ms: int | None) -> str | None:
+    return None if length_ms is None else describe(length_ms / 1000)
 
 
 @dataclass(frozen=True)
@@ -202,6 +211,8 @@ def key_text(key: object) -> str:
     """A key as text, the same in every process. So 7 and "7" are one key, as on the command line."""
     if type(key) is str:
         return key
+    if type(key) is int:
+        return str(key)
     if isinstance(key, Enum):
         return key_text(key.value)
     if isinstance(key, bytes):

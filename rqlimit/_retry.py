@@ -6,14 +6,12 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from rqlimit._delays import RandomDelay, entropy, finite
 from rqlimit._durations import LONGEST_SECONDS, Duration, describe, seconds
 from rqlimit._errors import ConfigurationError, RqlimitError
-
-if TYPE_CHECKING:
-    from rqlimit._limits import Limit
+from rqlimit._limits import Limit, LimitControl, LimitUse
 
 RetryOn: TypeAlias = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], object]
 
@@ -62,7 +60,7 @@ class Retry:
         try:
             if attempt > self.retries or not self._wanted(error):
                 return None
-        except Exception:
+        except Exception:  # A broken `on` must not hide the job's own error.
             return None
         try:
             grows = self.backoff > 0 and self.factor > 1
@@ -104,6 +102,12 @@ class RetryAfter(RqlimitError):
 
     def __init__(self, when: Duration | bytes | datetime | None = None, *limits: Limit) -> None:
         self._when = _read_when(when)
+        for limit in limits:
+            if not isinstance(limit, LimitControl | LimitUse):
+                raise ConfigurationError(
+                    f"After the time, RetryAfter takes the limits to pause, not {limit!r:.80}. "
+                    "Pass each Rate or Concurrency itself."
+                )
         self.limits = limits
         shown = self._when.isoformat() if isinstance(self._when, datetime) else describe(self._when)
         super().__init__(f"Retry after {shown}")

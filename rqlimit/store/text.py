@@ -13,7 +13,9 @@ from rqlimit._errors import ConfigurationError
 
 LONGEST_NAME = 200
 _LONGEST_KEY = 160
-_UNSAFE = re.compile(r"[^\w.:@-]+", re.ASCII)
+_SAFE = r"\w.:@-"
+_UNSAFE = re.compile(f"[^{_SAFE}]+", re.ASCII)
+_is_plain_key = re.compile(f"[{_SAFE}]{{0,{_LONGEST_KEY}}}", re.ASCII).fullmatch
 
 
 def quote(text: str) -> str:
@@ -26,6 +28,8 @@ def unquote(text: str | bytes) -> str:
 
 def quote_key(key: str) -> str:
     """Like `quote`, for text of any length. A long key keeps its start, and a digest of the whole."""
+    if _is_plain_key(key):
+        return key
     if len(key) <= _LONGEST_KEY and len(quoted := quote(key)) <= _LONGEST_KEY:
         return quoted
     digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=16).hexdigest()

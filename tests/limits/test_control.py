@@ -46,6 +46,8 @@ def test_rates_read_as_people_write_them(text, size, period):
         ({"key": "host"}, "goes with"),
         ({"limits": [Rate("r", 1).costing(lambda pth: 1)]}, 'Did you mean "path"'),
         ({"limits": ["slots"]}, "Concurrency and Rate"),
+        ({"limits": "slots"}, "not 'slots'"),
+        ({"limits": 3}, "Concurrency and Rate"),
         ({"limits": [Rate("twice", 1), Rate("twice", 2)]}, "two ways"),
         ({"concurency": 1}, "Did you mean concurrency"),
     ],
@@ -55,6 +57,24 @@ def test_a_bad_declaration_fails_at_decoration(app, options, message):
 
         @app.task(**options)
         def fetch(host, path): ...
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"per": "1m"},
+        {"burst": 2},
+        {"adaptive": True},
+        {"first_delay": "2s"},
+        {"margin": "1s"},
+        {"margin": 0},
+    ],
+    ids=str,
+)
+def test_a_rate_prints_as_it_could_be_declared(options):
+    rate = Rate("calls", 5, **options)
+    assert eval(repr(rate)).declaration == rate.declaration
 
 
 def test_a_cost_above_the_size_fails_at_enqueue_unless_an_operator_has_made_room(app):

@@ -6,6 +6,7 @@ import pytest
 from rqlimit._delays import Uniform
 from rqlimit._durations import LONGEST_SECONDS
 from rqlimit._errors import ConfigurationError
+from rqlimit._limits import Rate
 from rqlimit._retry import Retry, RetryAfter, Snooze
 
 NOW = datetime(2030, 1, 1, tzinfo=UTC)
@@ -78,3 +79,9 @@ def test_retry_after_refuses_a_mistake_in_the_code(when):
 def test_snooze():
     assert (Snooze("5s").seconds, Snooze("5s").deadline_seconds) == (5, 86400)
     assert 1 <= Snooze(Uniform(1, 2), deadline="1h").seconds <= 2
+
+
+@pytest.mark.parametrize("limit", ["requests", [Rate("requests", 1)], None])
+def test_retry_after_refuses_what_is_not_a_limit(limit):
+    with pytest.raises(ConfigurationError, match="the limits to pause"):
+        RetryAfter(5, limit)
