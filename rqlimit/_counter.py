@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from rqlimit._app import App
-from rqlimit._app import app as default_app
-from rqlimit._current import running, wait_for_jobs
+from rqlimit._current import current_app, wait_for_jobs
 from rqlimit._durations import Duration, describe, seconds
 from rqlimit._errors import ConfigurationError, RedisUnavailable, RqlimitError
 from rqlimit._flow import Flow, Wait, adrive, drive, send
@@ -49,8 +48,7 @@ class Counter:
 
     @property
     def app(self) -> App:
-        job = running.get()
-        return self._app or (job.app if job else default_app)
+        return self._app or current_app()
 
     def __repr__(self) -> str:
         return f"Counter({self.name!r})"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import deque
+from collections import OrderedDict, deque
 from datetime import UTC, datetime
 from decimal import Decimal
 from hashlib import blake2b
@@ -37,7 +37,7 @@ def _canonical(value: Any) -> Any:
         return "set", sorted(map(fingerprint, value))
     if kind in MAPPINGS:
         pairs = [encode((_canonical(key), _canonical(item))) for key, item in value.items()]
-        return "dict", pairs if kind.__name__ == "OrderedDict" else sorted(pairs)
+        return "dict", pairs if kind is OrderedDict else sorted(pairs)
     if form := form_of(kind):
         # The fourth part says which of a model's fields were left to their defaults, which changes no value.
         state, *others = form.take(value)[:3]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from rqlimit._current import wait_for_jobs
 from rqlimit._errors import RedisUnavailable
@@ -16,6 +16,9 @@ from rqlimit.store.text import quote
 if TYPE_CHECKING:
     from rqlimit._app import App
 
+Entry: TypeAlias = tuple[str, bytes, bytes]
+"""Its cursor, its field (in a group's stream, a job's id) and its value."""
+
 _PAGE_BYTES = 2**20
 
 
@@ -24,7 +27,7 @@ class Follower:
         self.cursor = START
         self._app = app
         self._stream = stream
-        self._count = 16
+        self._page_length = 16
 
     @classmethod
     def of_group(cls, app: App, group_id: str) -> Follower:
@@ -36,7 +39,7 @@ class Follower:
         *,
         job_id: str | None = None,
         others: Sequence[Future[Any]] = (),
-    ) -> Flow[list[tuple[str, bytes, bytes]]]:
+    ) -> Flow[list[Entry]]:
         """The next entries. None come if `has_ended` says so of the owner's state, or one of `others` is done.
 
         With a `job_id`, that job's outcome is also a reason to look again.
@@ -46,9 +49,7 @@ class Follower:
             try:
                 if entries := (yield from self._read()):
                     return entries
-                if any(other.done() for other in others) or (
-                    yield from self._wait(has_ended, job_id, others)
-                ):
+                if _any_done(others) or (yield from self._wait(has_ended, job_id, others)):
                     return []
             except RedisUnavailable as error:
                 if not reader.can_wait_out(error):
@@ -61,13 +62,14 @@ class Follower:
         with contextlib.suppress(RedisUnavailable):
             yield from send(store, self._stream.trim(store, self.cursor), patience=0)
 
-    def _read(self) -> Flow[list[tuple[str, bytes, bytes]]]:
+    def _read(self) -> Flow[list[Entry]]:
         store = self._app.store
-        entries = yield from send(store, self._stream.read(store, self.cursor, self._count))
+        entries = yield from send(store, self._stream.read(store, self.cursor, self._page_length))
         if entries:
             self.cursor = entries[-1][0]
+            # Pages start short and grow, since only reading shows how large the entries are.
             largest = max(len(value) for _, _, value in entries)
-            self._count = max(1, min(1000, self._count * 4, _PAGE_BYTES // (largest + 1)))
+            self._page_length = max(1, min(1000, self._page_length * 4, _PAGE_BYTES // (largest + 1)))
         return entries
 
     def _wait(
@@ -89,7 +91,11 @@ class Follower:
             for news in awaited.values():
                 if news.done():
                     news.result()  # Raises what has stopped the reader.
-            return any(other.done() for other in others)
+            return _any_done(others)
         finally:
             for topic, news in awaited.items():
                 reader.forget(topic, news)
+
+
+def _any_done(futures: Sequence[Future[Any]]) -> bool:
+    return any(future.done() for future in futures)

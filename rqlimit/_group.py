@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
 from rqlimit._call import Call, Membership, Template, refuse_unknown, submit_all
 from rqlimit._collector import Collector
-from rqlimit._current import running
+from rqlimit._current import current_app
 from rqlimit._driver import Driver, kept, refuse_deadlock_with
 from rqlimit._durations import Duration
 from rqlimit._errors import ConfigurationError, GroupClosed, TaskFailed, WouldDeadlock
 from rqlimit._flow import Flow, Pages, adrive, drive, send
-from rqlimit._follower import Follower
+from rqlimit._follower import Entry, Follower
 from rqlimit._job import Job, error_of, reason_text
 from rqlimit._progress import ProgressBar
 from rqlimit._repeater import repeater
+from rqlimit.store.controls import GroupCounts as GroupCounts
 from rqlimit.store.controls import GroupState, change_group, read_group
 from rqlimit.store.header import FAILED
 from rqlimit.store.request import Operation
@@ -41,17 +41,6 @@ class GroupOptions(TypedDict, total=False):
     progress: bool
     ttl: Duration | None
     """How long it is kept once nothing happens to it: an hour by default, and a day if it is named."""
-
-
-@dataclass(frozen=True)
-class GroupCounts:
-    total: int
-    pending: int
-    """Jobs with no outcome yet, the running ones among them."""
-    running: int
-    succeeded: int
-    failed: int
-    cancelled: int
 
 
 class Group:
@@ -138,7 +127,7 @@ class Group:
 
     def _next_outcomes(
         self, follower: Follower, has_ended: Callable[[GroupState], bool]
-    ) -> Flow[list[tuple[str, bytes, bytes]]]:
+    ) -> Flow[list[Entry]]:
         return follower.page(lambda text: has_ended(kept(read_group(text), self.id)))
 
     def _ended_job(self, job_id: bytes, outcome: bytes) -> Job[Any]:
@@ -304,7 +293,4 @@ def group(**options: Unpack[GroupOptions]) -> GroupScope:
 
     An exception in the body cancels an anonymous group, and only detaches from a named one.
     """
-    from rqlimit._app import app
-
-    job = running.get()
-    return GroupScope(job.app if job else app, options)
+    return GroupScope(current_app(), options)

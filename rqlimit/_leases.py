@@ -26,13 +26,14 @@ class LeaseKeeper:
         self.workers: set[str] = set()
         self._store = store.with_timeout(min(10, lease_seconds / 2))  # A try takes half of this.
         self._interval = min(1, lease_seconds / 6)
+        self._longest_silence_ms = int(3 * self._interval * 1000)
         self._on_renewed = on_renewed
 
     async def run(self) -> None:
         while True:
-            sent_at, workers, has_more = time.monotonic(), list(self.workers), False
+            sent_at, workers = time.monotonic(), list(self.workers)
             try:
-                renewal = exchanges.renew(self._store, workers, int(self._interval * 3000))
+                renewal = exchanges.renew(self._store, workers, self._longest_silence_ms)
                 has_more, lost = await self._store.arun(renewal, patience=0)
             except (RedisUnavailable, RedisRefused):
                 await asyncio.sleep(min(0.1, self._interval / 2))

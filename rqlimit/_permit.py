@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from rqlimit._current import refuse_deadlock, running
 from rqlimit._durations import Duration, describe, seconds
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
     from rqlimit._limits import Limit
 
 
+class _Held(NamedTuple):
+    desk: PermitDesk
+    ticket: Ticket
+    ledger: Ledger
+
+
 class Permit:
     """One call of `acquire`. Leaving its block gives a Concurrency's slots back; a Rate's cost stays spent."""
 
@@ -26,13 +32,13 @@ class Permit:
         self._gate = gate
         self._cost = cost
         self._timeout = None if timeout is None else seconds(timeout, "timeout")
-        self._held: tuple[PermitDesk, Ticket, Ledger] | None = None
+        self._held: _Held | None = None
         self.fencing_token = 0
 
     @property
     def lost(self) -> bool:
         """Whether the process has been cut off from Redis for so long that its slots may be another's."""
-        return not self._held or time.monotonic() > self._held[1].safe_until()
+        return not self._held or time.monotonic() > self._held.ticket.safe_until()
 
     def settle(self, actual: float) -> None:
         """Inside the block, replace the estimated cost at a Rate with what the call really cost."""
@@ -70,7 +76,7 @@ class Permit:
                 )
         began = time.monotonic()
         ticket = Ticket(limit.name, limit.declaration, self._gate, self._cost)
-        self._held = app.permits, ticket, Ledger({self._gate: self._cost})
+        self._held = _Held(app.permits, ticket, Ledger({self._gate: self._cost}))
         try:
             app.permits.ask(ticket)
             # Even a timeout of 0 gets Redis's first answer.
@@ -88,7 +94,7 @@ class Permit:
     def _leave(self, *, unused: bool) -> None:
         held, self._held = self._held, None
         if held:
-            held[0].withdraw(held[1], unused=unused)
+            held.desk.withdraw(held.ticket, unused=unused)
 
 
 def _wait(future: Future[int] | Future[None], timeout: float | None) -> Flow[None]:

@@ -15,6 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from rqlimit._errors import LeaseLost, RedisRefused, RedisUnavailable
 from rqlimit._exchanger import Exchanger, background
@@ -46,6 +47,15 @@ class Ticket:
         self.granted: Future[int] = Future()
         """Gives the fencing token."""
         self.safe_until: Callable[[], float] = lambda: 0
+        """Gives the monotonic time until which the lease that it was granted under is sure to last."""
+
+
+class _Note(NamedTuple):
+    """A report that a ticket's holder has left for the clerk."""
+
+    ticket_id: str
+    report: Report
+    ends_ticket: bool = False
 
 
 class PermitDesk:
@@ -56,8 +66,7 @@ class PermitDesk:
         self._lock = threading.Lock()
         self._waiting: dict[str, Ticket] = {}
         self._new: list[Ticket] = []
-        self._reports: list[tuple[str, Report, bool]] = []
-        """Each with its ticket's id, and whether it ends that ticket."""
+        self._notes: list[_Note] = []
         self._clerk: _Clerk | None = None
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
@@ -73,25 +82,25 @@ class PermitDesk:
 
     def settle(self, ticket: Ticket, change: float) -> None:
         with self._lock:
-            self._reports.append(
-                (ticket.id, report("settle", ticket.id, gate=ticket.gate, change=change), False)
-            )
+            self._notes.append(_Note(ticket.id, report("settle", ticket.id, gate=ticket.gate, change=change)))
             self._call_clerk(_Clerk.kick)
 
     def withdraw(self, ticket: Ticket, *, unused: bool) -> None:
         with self._lock:
             self._waiting.pop(ticket.id, None)
-            self._reports.append((ticket.id, report("withdraw", ticket.id, unused=unused), True))
+            self._notes.append(
+                _Note(ticket.id, report("withdraw", ticket.id, unused=unused), ends_ticket=True)
+            )
             self._call_clerk(_Clerk.kick)
 
     @property
     def has_news(self) -> bool:
-        return bool(self._new or self._reports)
+        return bool(self._new or self._notes)
 
-    def take_news(self) -> tuple[list[Ticket], list[tuple[str, Report, bool]]]:
+    def take_news(self) -> tuple[list[Ticket], list[_Note]]:
         with self._lock:
-            news = [ticket for ticket in self._new if ticket.id in self._waiting], self._reports
-            self._new, self._reports = [], []
+            news = [ticket for ticket in self._new if ticket.id in self._waiting], self._notes
+            self._new, self._notes = [], []
         return news
 
     def grant(self, ticket: Ticket, token: int) -> None:
@@ -121,7 +130,7 @@ class PermitDesk:
                 for ticket in list(self._waiting.values()):
                     self.refuse(ticket, error)
             with self._lock:
-                self._new, self._reports = list(self._waiting.values()), []
+                self._new, self._notes = list(self._waiting.values()), []
                 if not self._waiting:
                     self._thread = None
                     atexit.unregister(self._close)
@@ -148,7 +157,7 @@ class PermitDesk:
             with self._lock:
                 self._clerk = None
             clerk.renewed(clerk.worker, None)
-        clerk.take_reports(self.take_news()[1])
+        clerk.take_notes(self.take_news()[1])
         await store.arun(exchanges.dismiss(store, clerk.worker, clerk.last_words()))
 
     def _close(self) -> None:
@@ -184,17 +193,17 @@ class _Clerk(Exchanger):
         if not self.is_finished.done():
             self.is_finished.set_result(None)
 
-    def take_reports(self, reports: list[tuple[str, Report, bool]]) -> None:
-        for ticket_id, said, is_last in reports:
-            if ticket_id in self._held or ticket_id in self._asked:
-                self.reports.append(said)
-            if is_last:
-                self._held.discard(ticket_id)
-                self._asked.pop(ticket_id, None)
+    def take_notes(self, notes: list[_Note]) -> None:
+        for note in notes:
+            if note.ticket_id in self._held or note.ticket_id in self._asked:
+                self.reports.append(note.report)
+            if note.ends_ticket:
+                self._held.discard(note.ticket_id)
+                self._asked.pop(note.ticket_id, None)
 
     async def prepare(self) -> tuple[int, bytes]:
-        tickets, reports = self._desk.take_news()
-        self.take_reports(reports)
+        tickets, notes = self._desk.take_news()
+        self.take_notes(notes)
         for ticket in tickets:
             try:
                 if ticket.limit not in self._declared:
@@ -204,7 +213,7 @@ class _Clerk(Exchanger):
                 self._desk.refuse(ticket, error)  # It alone: other tickets hold slots under this lease.
             else:
                 self._ask(ticket)
-        if self._asked or self._held or reports:
+        if self._asked or self._held or notes:
             self._busy_at = time.monotonic()
         elif time.monotonic() > self._busy_at + _IDLE_SECONDS:
             self.finish()

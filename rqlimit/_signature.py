@@ -11,7 +11,6 @@ from reprlib import repr as brief
 from types import UnionType
 from typing import Annotated, Any, TypeAlias, Union, get_args, get_origin
 
-from rqlimit import _convert
 from rqlimit._codec import (
     MAX_BYTES,
     SCALARS,
@@ -25,6 +24,7 @@ from rqlimit._codec import (
     pack_typed,
     unpack,
 )
+from rqlimit._convert import from_json, from_text
 from rqlimit._digest import fingerprint
 from rqlimit._errors import ConfigurationError, InvalidArguments
 from rqlimit._hints import resolve
@@ -74,6 +74,7 @@ class Signature:
         self._function = function
         self._adopt(inspect.signature(function))
         self._shapes: set[object] = set()
+        """Each count of arguments, with any keywords, that is known to bind."""
         self._places = lru_cache(_MOST_SHAPES)(self._find_places)
         self._result_place: Place = f"The result of {name}", lambda: self._result_catalog.allowed[_RETURN]
         self._decode_call = decoder(lambda name: self._call_catalog.find(name))
@@ -88,7 +89,9 @@ class Signature:
             for each in self._parameters.values()
             if each.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
         }
-        self._variadic: dict[object, str] = {each.kind: each.name for each in self._parameters.values()}
+        self._variadic: dict[object, str] = {
+            each.kind: each.name for each in self._parameters.values() if each.kind in _VARIADIC
+        }
 
     @classmethod
     def of_items(cls, function: Callable[..., Any], name: str) -> Signature:
@@ -232,7 +235,7 @@ class Signature:
     def from_text(self, values: Mapping[str, str]) -> dict[str, Any]:
         """Keyword arguments from command-line text. Raises `InvalidArguments`, naming the argument."""
         self._bind((), values)
-        return {key: self._convert(_convert.from_text, key, text) for key, text in values.items()}
+        return {key: self._convert(from_text, key, text) for key, text in values.items()}
 
     def from_json(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -240,8 +243,8 @@ class Signature:
         """A call from parsed JSON. Raises `InvalidArguments`, naming the argument."""
         self._bind(args, kwargs)
         return (
-            tuple(self._convert(_convert.from_json, index, value) for index, value in enumerate(args)),
-            {key: self._convert(_convert.from_json, key, value) for key, value in kwargs.items()},
+            tuple(self._convert(from_json, index, value) for index, value in enumerate(args)),
+            {key: self._convert(from_json, key, value) for key, value in kwargs.items()},
         )
 
     def _convert(self, convert: Callable[[Any, Any], Any], key: int | str, value: Any) -> Any:

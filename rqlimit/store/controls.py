@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -59,13 +60,23 @@ def manage(store: Store, action: str, argument: str | int, job_ids: Sequence[str
     return replies
 
 
-class GroupState(msgspec.Struct):
+@dataclass(frozen=True)
+class GroupCounts:
     total: int
     pending: int
+    """Jobs with no outcome yet, the running ones among them."""
+    running: int
     succeeded: int
     failed: int
     cancelled: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupState(GroupCounts):
+    """A group as lua/lib/groups.lua keeps it."""
+
     running: int = 0
+    """It is not stored, so only the scripts that read the group's gate give it."""
     size: int | None = None
     closed: bool = False
     stopped: str | None = None
