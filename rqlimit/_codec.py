@@ -33,18 +33,18 @@ Contents = TypeVar("Contents", list[Any], dict[Any, Any])
 # It keeps no state between calls, so threads, signal handlers and finalizers can all share it.
 encode = Encoder().encode
 
-_FIXED = frozenset({type(None), bool, int, float})
+_FIXED = frozenset({type(None), bool, int, float})  # They have no length to measure.
 SCALARS = _FIXED | {str, bytes}
 _PLAIN = SCALARS | {list, dict}
 
-_RECORD = 0
+_RECORD = 0  # An instance of a user's class: the class's name, then the parts that its `Form` gives.
 _SEQUENCES: dict[type, int] = {tuple: 1, set: 2, frozenset: 3}
 MAPPINGS: dict[type, int] = {dict: 4, OrderedDict: 5, Counter: 6}
 _DEQUE = 7
 _TABLE = 8  # A list of records of one class, which is named once.
 
 _NOT_PLAIN = -1
-_UNSURE = -2
+_UNSURE = -2  # Too deep or too large to tell, as a cycle is.
 _FEW = 24  # Above this many items, a loop in C repays the cost of setting it up.
 _SHALLOW = 8  # How many levels `_plain_size` looks into.
 
@@ -69,6 +69,7 @@ def only(values: list[Any]) -> Any:
 
 
 def corrupt(error: Exception) -> CorruptJob:
+    """What to raise from any error in decoding."""
     if isinstance(error, CorruptJob):
         return CorruptJob(*error.args)
     return CorruptJob(
@@ -155,7 +156,7 @@ def _plain_size(level: Sequence[Any], limit: int) -> int:
         if not nested:
             return size
         if size > limit or depth == _SHALLOW:
-            return size if depth < 2 else _UNSURE  # Deep down, the cause may be a cycle rather than size.
+            return size if depth < 2 else _UNSURE
         depth += 1
         level = []
         keys: list[Any] = []
