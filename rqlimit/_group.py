@@ -17,8 +17,7 @@ from rqlimit._follower import Entry, Follower
 from rqlimit._job import Job, error_of, reason_text
 from rqlimit._progress import ProgressBar
 from rqlimit._repeater import repeater
-from rqlimit.store.controls import GroupCounts as GroupCounts
-from rqlimit.store.controls import GroupState, change_group, read_group
+from rqlimit.store.controls import GroupCounts, GroupState, change_group, read_group
 from rqlimit.store.header import FAILED
 from rqlimit.store.request import Operation
 

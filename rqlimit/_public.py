@@ -32,7 +32,7 @@ from rqlimit._errors import (
     WorkerLost,
     WouldDeadlock,
 )
-from rqlimit._group import Group, GroupCounts, GroupScope, group
+from rqlimit._group import Group, GroupScope, group
 from rqlimit._info import JobInfo, JobStatus
 from rqlimit._insight.model import FailureGroup, Finding, JobPage, JobSummary, Status, Why
 from rqlimit._job import Job
@@ -43,6 +43,7 @@ from rqlimit._resource import resource
 from rqlimit._retry import Retry, RetryAfter, Snooze
 from rqlimit._task import Task
 from rqlimit.runtime.worker import Worker
+from rqlimit.store.controls import GroupCounts
 from rqlimit.store.exchanges import QueueLoad
 
 task = app.task

@@ -38,15 +38,19 @@ class Form:
 class _Member(Form):
     """By name, which outlives a reordering of `auto()` values."""
 
+    def __init__(self, cls: Any) -> None:
+        self.cls = cls
+        self.members = cls.__members__
+
     def take(self, value: Any) -> list[Any]:
-        if self.cls.__members__.get(value._name_) is not value:
+        if self.members.get(value._name_) is not value:
             raise Refusal(f"is {value!r}, which is not a declared member of its enum.")
         return [value._name_]
 
     def build(self, state: Any, /) -> Any:
-        if state not in self.cls.__members__:
+        if state not in self.members:
             raise CorruptJob(f"The stored member {state!r} is no longer in {self.cls.__name__}.")
-        return self.cls[state]
+        return self.members[state]
 
 
 class _Flags(Form):
@@ -57,13 +61,17 @@ class _Flags(Form):
 class _Fields(Form):
     """Fields go by name, so a class may gain, lose and reorder them between deploys."""
 
-    defaults: dict[str, Callable[[], Any] | None]
+    def __init__(self, cls: Any, defaults: dict[str, Callable[[], Any] | None]) -> None:
+        self.cls = cls
+        self.defaults = defaults
+        self.names = list(defaults)
+        """To compare with `list(state)`, which is far quicker than comparing keys as sets."""
 
     def hints(self) -> Iterable[Any]:
         return field_hints(self.cls)
 
     def complete(self, stored: dict[str, Any]) -> dict[str, Any]:
-        if stored.keys() == self.defaults.keys():
+        if list(stored) == self.names:
             return stored
         fields: dict[str, Any] = {}
         for name in self.defaults:
@@ -84,26 +92,25 @@ def _same(value: Any) -> Any:
 
 class _NamedTuple(_Fields):
     def __init__(self, cls: Any) -> None:
-        self.cls = cls
-        self.defaults = dict.fromkeys(cls._fields)
+        super().__init__(cls, dict.fromkeys(cls._fields))
         self.defaults |= {name: partial(_same, value) for name, value in cls._field_defaults.items()}
 
     def take(self, value: Any) -> list[Any]:
         return [dict(zip(self.defaults, value, strict=True))]
 
     def build(self, state: Any, /) -> Any:
-        fields = self.complete(state)
-        return tuple.__new__(self.cls, [fields[name] for name in self.defaults])
+        return tuple.__new__(self.cls, self.complete(state).values())
+
+
+def _default_of(field: dataclasses.Field[Any]) -> Callable[[], Any] | None:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory
+    return None if field.default is dataclasses.MISSING else partial(_same, field.default)
 
 
 class _Dataclass(_Fields):
     def __init__(self, cls: Any) -> None:
-        self.cls = cls
-        self.defaults = {}
-        for field in dataclasses.fields(cls):
-            make = None if field.default is dataclasses.MISSING else partial(_same, field.default)
-            factory = field.default_factory
-            self.defaults[field.name] = make if factory is dataclasses.MISSING else factory
+        super().__init__(cls, {field.name: _default_of(field) for field in dataclasses.fields(cls)})
         members = {name: each for base in reversed(cls.__mro__) for name, each in vars(base).items()}
         self.slots = {name for name, each in members.items() if isinstance(each, MemberDescriptorType)}
         caches = {name for name, each in members.items() if isinstance(each, cached_property)}
@@ -111,7 +118,7 @@ class _Dataclass(_Fields):
 
     def take(self, value: Any) -> list[Any]:
         state = getattr(value, "__dict__", {})
-        if not self.slots and state.keys() == self.defaults.keys():
+        if not self.slots and list(state) == self.names:
             return [state]
         try:
             fields = {name: getattr(value, name) for name in self.defaults}
@@ -136,10 +143,10 @@ class _Dataclass(_Fields):
 
 class _Model(_Fields):
     def __init__(self, cls: Any) -> None:
-        self.cls = cls
+        super().__init__(cls, dict.fromkeys(cls.model_fields))
         self.fields = cls.model_fields
         self.private = cls.__private_attributes__
-        self.defaults = dict.fromkeys(self.fields)
+        self.allows_extra = cls.model_config.get("extra") == "allow"
 
     def hints(self) -> Iterable[Any]:
         # Pydantic has resolved names local to a function, and filled in type variables.
@@ -157,7 +164,7 @@ class _Model(_Fields):
 
     def take(self, value: Any) -> list[Any]:
         state, given = value.__dict__, value.__pydantic_fields_set__
-        if state.keys() != self.fields.keys():
+        if list(state) != self.names:
             if missing := self.fields.keys() - state.keys():
                 raise Refusal(f"has no value for its field {min(missing)!r}.")
             state = {name: state[name] for name in self.fields}
@@ -168,8 +175,10 @@ class _Model(_Fields):
 
     def build(self, state: Any, extra: Any = None, private: Any = None, unset: Any = (), /) -> Any:
         fields = self.complete(state)
-        given = (state.keys() & fields.keys()).difference(unset).union(extra or ())
-        if extra is None and self.cls.model_config.get("extra") == "allow":
+        given = set(state) if fields is state else state.keys() & fields.keys()
+        if unset or extra:
+            given = given.difference(unset).union(extra or ())
+        if extra is None and self.allows_extra:
             extra = {}
         value = object.__new__(self.cls)
         value.__setstate__(

@@ -24,9 +24,10 @@ from rqlimit._insight.model import (
 )
 from rqlimit._limits import whole_number
 from rqlimit.store import health, listings, schedules, survey, tallies
+from rqlimit.store.controls import GroupState
 from rqlimit.store.request import Operation
 from rqlimit.store.store import Store
-from rqlimit.store.survey import Clock, GateState, GroupProgress, LimitState, Paused, QueueState, WorkerState
+from rqlimit.store.survey import Clock, GateState, LimitState, Paused, QueueState, WorkerState
 from rqlimit.store.tallies import Figures, percentile
 from rqlimit.store.text import split_gate
 
@@ -115,7 +116,7 @@ def _worker(name: str, state: WorkerState, clock: Clock) -> WorkerStatus:
     )
 
 
-def _group(name: str, progress: GroupProgress, clock: Clock) -> GroupStatus:
+def _group(name: str, progress: GroupState, clock: Clock) -> GroupStatus:
     return GroupStatus(
         id=name,
         opened_at=clock.moment(progress.opened),

@@ -71,6 +71,7 @@ class GroupCounts:
 class GroupState(GroupCounts):
     """A group as lua/lib/groups.lua keeps it."""
 
+    opened: int
     running: int = 0
     """It is not stored, so only the scripts that read the group's gate give it."""
     size: int | None = None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from rqlimit.store.controls import Declaration
+from rqlimit.store.controls import Declaration, GroupState
 from rqlimit.store.request import Operation, Request
 from rqlimit.store.store import Store
 from rqlimit.store.text import quote, unquote
@@ -93,18 +93,6 @@ class WorkerState(Struct):
     concurrency: int = 0
 
 
-class GroupProgress(Struct):
-    opened: int
-    total: int
-    pending: int
-    running: int
-    succeeded: int
-    failed: int
-    cancelled: int
-    size: int | None = None
-    stopped: str | None = None
-
-
 class Position(Struct):
     """Where a job is in its lane, or on its worker."""
 
@@ -145,11 +133,11 @@ def workers(store: Store, claims: int) -> Operation[dict[str, WorkerState]]:
     return (yield from _describe(store, "worker", WorkerState, sorted(map(bytes.decode, ids[::2])), claims))
 
 
-def open_groups(store: Store, most: int) -> Operation[tuple[int, dict[str, GroupProgress]]]:
+def open_groups(store: Store, most: int) -> Operation[tuple[int, dict[str, GroupState]]]:
     """How many there are, and the oldest."""
     count = yield Request(("ZCARD", store.key("open-groups")))
     ids = yield Request(("ZRANGE", store.key("open-groups"), 0, most - 1))
-    found = yield from _describe(store, "group", GroupProgress, map(bytes.decode, ids))
+    found = yield from _describe(store, "group", GroupState, map(bytes.decode, ids))
     return count, {unquote(name): state for name, state in found.items()}
 
 
