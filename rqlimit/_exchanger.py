@@ -17,6 +17,7 @@ from rqlimit.store.store import Store
 
 POLL_SECONDS = 1.0  # Wake-ups are hints. This is what stands behind a lost one.
 LISTEN_SECONDS = 5
+_REST_SECONDS = 0.002
 
 
 class Exchanger(abc.ABC):
@@ -36,6 +37,8 @@ class Exchanger(abc.ABC):
         self.most_jobs = MOST_JOBS
         """How many one exchange may report, and claim. It is fewer for jobs that cost Redis more."""
         self.lead_ms = 0
+        self.may_hold_slots = False
+        """Its jobs may hold slots that others in the cluster wait for."""
         self._number = 0
         self._is_due = True
         self._sleeper: asyncio.Future[None] | None = None
@@ -68,15 +71,25 @@ class Exchanger(abc.ABC):
     def has_reported_all(self) -> bool:
         return not (self.reports or self.successes or self.in_flight)
 
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it has nothing to say, and no reason to ask."""
+        return self._sleeper is not None and self.has_reported_all
+
     async def exchange_forever(self) -> None:
         """Raises LeaseLost or FormatTooNew."""
         while True:
+            most = self.most_jobs
             if not self._is_due:
-                self._sleeper = self.loop.create_future()
+                self._sleeper, slept_at = self.loop.create_future(), time.monotonic()
                 await self._sleeper
+                if self.may_hold_slots and self.successes and time.monotonic() > slept_at + _REST_SECONDS:
+                    # Jobs that started together end together, and each slot then idles while all are handled.
+                    # Sending one ahead breaks up such a convoy.
+                    most = 1
             self._is_due = False
             want, plan = await self.prepare()
-            request = self.in_flight = self._take(min(want, self.most_jobs), plan)
+            request = self.in_flight = self._take(most, min(want, most), plan)
             self._is_due = self._is_due or bool(self.reports or self.successes)
             sent_at = time.monotonic()
             try:
@@ -120,22 +133,18 @@ class Exchanger(abc.ABC):
         """All that may not have reached Redis, for another to deliver once this has stopped."""
         words = [self.in_flight] if self.in_flight else []
         while self.reports or self.successes:
-            words.append(self._take(0, b""))
+            words.append(self._take(self.most_jobs, 0, b""))
         return words
 
-    def _take(self, want: int, plan: bytes) -> Exchange:
+    def _take(self, most: int, want: int, plan: bytes) -> Exchange:
         self._number += 1
         reports, successes = self.reports, self.successes
-        if not reports and len(successes) <= 2 * self.most_jobs and self.success_bytes <= MOST_BYTES:
+        if not reports and len(successes) <= 2 * most and self.success_bytes <= MOST_BYTES:
             self.successes, self.success_bytes = [], 0
             return Exchange(self._number, want, plan, (), successes, self.lead_ms)
         # A job's interim reports must not be overtaken by its success, so reports go first.
-        reported = _how_many([body for _, body in reports[: self.most_jobs]])
-        succeeded = (
-            2 * _how_many(successes[1 : 2 * (self.most_jobs - reported) : 2])
-            if reported == len(reports)
-            else 0
-        )
+        reported = _how_many([body for _, body in reports[:most]])
+        succeeded = 2 * _how_many(successes[1 : 2 * (most - reported) : 2]) if reported == len(reports) else 0
         self.reports, self.successes = reports[reported:], successes[succeeded:]
         self.success_bytes -= sum(map(len, successes[1:succeeded:2]))
         return Exchange(self._number, want, plan, reports[:reported], successes[:succeeded], self.lead_ms)

@@ -51,7 +51,7 @@ class Engine(Exchanger):
         self.jobs_started = 0
         self._most_jobs = settings.max_jobs or sys.maxsize
         self.is_claiming = True
-        self.is_failing = self.has_semaphore = self.may_hold_slots = False
+        self.is_failing = self.has_semaphore = False
         self.is_hungry = asyncio.Event()
         """It has free slots that Redis could not fill."""
         self.has_changed = asyncio.Event()
@@ -220,7 +220,8 @@ class Engine(Exchanger):
             run = Run(self, job_id, profile, payload, token + index // 3, grant, claims[index + 2])
             if profile.header.gates:
                 holds_slots = holds_slots or profile.holds_slots
-                self.most_jobs = min(self.most_jobs, profile.most_at_once)
+                if profile.most_at_once < self.most_jobs:
+                    self.most_jobs = profile.most_at_once
             if profile.is_ordinary:
                 runs[job_id] = run
                 (coroutines if profile.is_async else threads).append(run)

@@ -20,6 +20,7 @@ class Profile:
         except CorruptJob as error:
             header, self.corruption = Header("unknown"), error
         self.header = header
+        self.queue_and_task = header.queue, header.task
         self.task_name = unquote(header.task)
         self.definition = definition = app.definitions.get(self.task_name)
 

@@ -6,9 +6,9 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections import defaultdict
 
 from rqlimit._errors import RedisRefused, RedisUnavailable
-from rqlimit.runtime.profile import Profile
 from rqlimit.runtime.run import Run
 from rqlimit.store import tallies
 from rqlimit.store.store import Store
@@ -35,17 +35,11 @@ class Tally:
     def __init__(self, store: Store, worker: str) -> None:
         self._store, self._worker = store, worker
         self._numbers = itertools.count(1)
-        self._sheets: dict[tuple[str, str], _Sheet] = {}
-        self._profile: Profile | None = None
-        self._sheet = _Sheet()
+        self._sheets: defaultdict[tuple[str, str], _Sheet] = defaultdict(_Sheet)
 
     def note(self, run: Run) -> None:
         """Called on the loop for each finished run. It is on the hot path."""
-        if run.profile is not self._profile:
-            self._profile = run.profile
-            name = (run.profile.header.queue, run.profile.header.task)
-            self._sheet = self._sheets.get(name) or self._sheets.setdefault(name, _Sheet())
-        sheet = self._sheet
+        sheet = self._sheets[run.profile.queue_and_task]
         if run.items or type(run.ending) is not bytes:
             self._note_in_full(sheet, run)
         else:
@@ -81,7 +75,6 @@ class Tally:
     async def _flush(self) -> None:
         for start in range(0, len(names := list(self._sheets)), _TASKS_AT_ONCE):
             sheets = {name: self._sheets.pop(name) for name in names[start : start + _TASKS_AT_ONCE]}
-            self._profile = None
             for sheet in sheets.values():
                 sheet.figures.endings["succeeded"] = sheet.runs - sheet.figures.endings.total()
             if figures := {name: sheet.figures for name, sheet in sheets.items() if sheet.runs}:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import Literal, NamedTuple
 
-from rqlimit.store.receipts import receipt
+from rqlimit.store.receipts import Receipt
 from rqlimit.store.request import Operation, Request
 from rqlimit.store.results import STREAM_MARK
 from rqlimit.store.store import Store
@@ -22,7 +22,7 @@ def change(
     store: Store, name: str, action: Literal["add", "set"], amount: int, once: str | None = None
 ) -> Operation[int | None]:
     """Returns the new value, or None if it would not fit in 64 bits. Calls with the same `once` are one call."""
-    with receipt(store) if once is None else _receipt_once(name, once) as call:
+    with Receipt(store) if once is None else _receipt_once(name, once) as call:
         request = store.script("count", *call, quote(name), action, amount)
         request.durable = True
         reply = yield request
@@ -30,7 +30,7 @@ def change(
 
 
 def _receipt_once(name: str, once: str) -> AbstractContextManager[tuple[str, int, int]]:
-    """Like `receipt`, but every caller is the same sender making its first call, so Redis sees repeats."""
+    """Like `Receipt`, but every caller is the same sender making its first call, so Redis sees repeats."""
     return nullcontext((f"{quote(name)}={quote_key(once)}", 1, _ONCE_TTL_MS))
 
 

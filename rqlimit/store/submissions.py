@@ -15,7 +15,7 @@ from rqlimit._errors import (
     RedisUnavailable,
     RqlimitError,
 )
-from rqlimit.store.receipts import receipt
+from rqlimit.store.receipts import Receipt
 from rqlimit.store.request import Argument, Operation
 from rqlimit.store.store import Store
 from rqlimit.store.text import split_gate, unquote
@@ -60,9 +60,8 @@ def weight(submission: Submission, previous_header: bytes) -> int:
     """A job's share of one call, out of MOST_WEIGHT: its bytes, and whether it can be added in bulk."""
     _, header, placing, payload = submission
     is_in_bulk = not placing and header == previous_header
-    return (1 if is_in_bulk else 2 + (len(header) >> 4)) + (
-        len(payload) >> 10
-    )  # A header grows with its gates.
+    header_weight = 1 if is_in_bulk else 2 + (len(header) >> 4)  # A header grows with its gates.
+    return header_weight + (len(payload) >> 10)
 
 
 def enqueue(store: Store, submissions: Sequence[Submission]) -> Operation[dict[str, str | RqlimitError]]:
@@ -80,7 +79,7 @@ def enqueue(store: Store, submissions: Sequence[Submission]) -> Operation[dict[s
         arguments += (job_id, payload)
         arguments[count_at] = count = count + 1
     try:
-        with receipt(store) as call:
+        with Receipt(store) as call:
             request = store.script("enqueue", *call, *arguments)
             request.durable = True
             reply = yield request

@@ -72,7 +72,7 @@ if state ~= "ok" then
 end
 
 local first_token = space.counter + 1
-space.counter = space.counter + #grants.told / 3
+space.counter = space.counter + #grants.told() / 3
 
 -- One worker, the keeper, wakes up for the next due time; the others sleep until it finds them work.
 local wait = (state ~= "ok" or space.budget <= 0) and 0 or -1
@@ -89,4 +89,4 @@ space.commit(function()
 end)
 
 local cancels = has_cancels and redis.call("HGETALL", cancels_key) or {}
-return { state, space.now, space.offset_micros / 1000, wait, first_token, has_semaphore, cancels, grants.told }
+return { state, space.now, space.offset_micros / 1000, wait, first_token, has_semaphore, cancels, grants.told() }

@@ -190,8 +190,7 @@ function gates.list_override(gate)
   redis.call(is_overridden and "SADD" or "SREM", space.prefix .. "overrides:" .. gate.name, gate.id)
 end
 
-local function is_worth_keeping(gate)
-  local state = gate.state
+local function is_worth_keeping(gate, state)
   if state.paused and pause_end(state.paused) <= now then
     state.paused = nil
     gates.list_override(gate)
@@ -216,26 +215,29 @@ local function forget(gate)
   end
 end
 
--- Bring each limit's totals, and its list of the gates with waiting jobs, up to date.
-local function count_changes()
-  local by_limit = {}
-  for index = 1, current_count do
-    local gate = current[index]
-    local state, change = gate.state, by_limit[gate.name]
-    if not change then
-      change = { used = 0, queued = 0, backlog = {}, cleared = {} }
-      by_limit[gate.name] = change
-    end
-    change.used = change.used + floor((state.used - gate.used) * 1000000 + 0.5) -- in millionths
-    if state.queued ~= gate.queued then
-      local list = state.queued > 0 and change.backlog or change.cleared
-      change.queued = change.queued + state.queued - gate.queued
-      list[#list + 1] = state.queued > 0 and space.digits(state.queued) or nil
-      list[#list + 1] = gate.id
+-- Note how a gate has changed its limit's totals, and its list of the gates with waiting jobs.
+local function note_change(changes, gate, used, queued)
+  local change = changes[gate.name]
+  if not change then
+    change = { used = 0, queued = 0, backlog = {}, cleared = {} }
+    changes[gate.name] = change
+  end
+  change.used = change.used + (used - gate.used)
+  if queued ~= gate.queued then
+    change.queued = change.queued + queued - gate.queued
+    if queued > 0 then
+      local backlog, count = change.backlog, #change.backlog
+      backlog[count + 1] = space.digits(queued)
+      backlog[count + 2] = gate.id
+    else
+      change.cleared[#change.cleared + 1] = gate.id
     end
   end
-  for name, change in pairs(by_limit) do
-    counts.add("used " .. name, change.used)
+end
+
+local function write_changes(changes)
+  for name, change in pairs(changes) do
+    counts.add("used " .. name, floor(change.used * 1000000 + 0.5)) -- in millionths
     counts.add("backlog " .. name, change.queued)
     space.bulk("ZADD", space.prefix .. "backlog:" .. name, change.backlog)
     space.bulk("ZREM", space.prefix .. "backlog:" .. name, change.cleared)
@@ -246,18 +248,21 @@ space.on_commit("gates", function()
   if current_count == 0 then
     return
   end
-  count_changes()
-  local saved, deleted, count = {}, {}, 0
+  local changes, saved, deleted, count = {}, {}, {}, 0
   for index = 1, current_count do
     local gate = current[index]
-    if is_worth_keeping(gate) then
-      local text = encode(gate.state)
+    local state = gate.state
+    note_change(changes, gate, state.used, state.queued)
+    if is_worth_keeping(gate, state) then
+      local text = encode(state)
       gate.saved = text
       if text ~= gate.text then
-        saved[count + 1], saved[count + 2], count = gate.id, text, count + 2
+        count = count + 2
+        saved[count - 1] = gate.id
+        saved[count] = text
       end
       if gate.reminded then
-        timers.set("gate " .. gate.id, gate.state.timer)
+        timers.set("gate " .. gate.id, state.timer)
       end
     elseif gate.text then
       deleted[#deleted + 1] = gate.id
@@ -267,6 +272,7 @@ space.on_commit("gates", function()
       rates.trim(gate)
     end
   end
+  write_changes(changes)
   space.bulk("HSET", GATES, saved)
   space.bulk("HDEL", GATES, deleted)
 end)

@@ -2,12 +2,13 @@
 
 local space = require("space")
 
-local told, claimed, told_count, claimed_count
+local told, told_count -- id, record, place, id, record, place, ...
+local claimed, claimed_count -- id, claim, id, claim, ...
+local granted_at
 local grants = {}
 
 space.on_begin(function()
-  told, claimed, told_count, claimed_count = {}, {}, 0, 0
-  grants.told = told -- id, record, place, id, record, place, ...
+  told, told_count, claimed, claimed_count, granted_at = {}, 0, {}, 0, " " .. space.now_text
 end)
 
 -- Tell the worker of a claim that it has already.
@@ -18,12 +19,16 @@ end
 
 function grants.add(id, header_text, payload, place)
   grants.repeat_claim(id, header_text .. payload, place)
-  claimed[claimed_count + 1], claimed[claimed_count + 2] = id, header_text .. place .. " " .. space.now_text
+  claimed[claimed_count + 1], claimed[claimed_count + 2] = id, header_text .. place .. granted_at
   claimed_count = claimed_count + 2
 end
 
 function grants.record(claims_key)
   space.bulk("HSET", claims_key, claimed)
+end
+
+function grants.told()
+  return told
 end
 
 return grants

@@ -77,8 +77,8 @@ function groups.join(id, job_ids)
 end
 
 -- Record a member's outcome. Returns whether the group's stream is the only place that keeps it.
-function groups.record(id, job_id, code, outcome)
-  local group = groups.get(id)
+function groups.record(id, job_id, outcome)
+  local group, code = groups.get(id), string.sub(outcome, 1, 1)
   if not group or redis.call("SREM", groups.key("pending", id), job_id) == 0 then
     return false
   end

@@ -33,16 +33,20 @@ local function label_of(header)
   })
 end
 
-local function record(group, id, code, outcome, ttl)
-  local is_stored = group and groups.record(group, id, code, outcome)
-  if ttl and not is_stored then
-    redis.call("SET", OUTCOME .. id, outcome, "PX", ttl)
-  end
+-- Give the jobs ids[first..last], which have this header, their outcomes: `start`, and then each one's body.
+local function record(header, ids, start, bodies, first, last, ttl)
+  local group, call = header.group, redis.call
   if is_watched == nil then
-    is_watched = redis.call("EXISTS", space.prefix .. "watchers") == 1
+    is_watched = call("EXISTS", space.prefix .. "watchers") == 1
   end
-  if is_watched then
-    watchers.publish(id, outcome)
+  for index = first, last do
+    local id, outcome = ids[index], start .. bodies[index]
+    if not (group and groups.record(group, id, outcome)) and ttl then
+      call("SET", OUTCOME .. id, outcome, "PX", ttl)
+    end
+    if is_watched then
+      watchers.publish(id, outcome)
+    end
   end
 end
 
@@ -53,12 +57,9 @@ end
 
 -- outcomes.conclude for the successes of the plain jobs ids[first..last], which have this header.
 function outcomes.succeed_all(header, ids, results, first, last)
-  local label, group = labels[header] or label_of(header), header.group
-  local start, ttl = "s" .. label.before_time .. space.now_text .. label.after_time, label.ttl
+  local label = labels[header] or label_of(header)
   jobs.delete_plain(ids, first, last)
-  for index = first, last do
-    record(group, ids[index], "s", start .. results[index], ttl)
-  end
+  record(header, ids, "s" .. label.before_time .. space.now_text .. label.after_time, results, first, last, label.ttl)
 end
 
 -- An error of rqlimit's own, in the form in which workers report exceptions.
@@ -118,16 +119,16 @@ end
 function outcomes.conclude(job, code, body)
   local header, id = job.header, job.id
   local label = labels[header] or label_of(header)
-  local outcome = code .. label.before_time .. space.now_text .. label.after_time .. body
+  local start = code .. label.before_time .. space.now_text .. label.after_time
   if label.has_ties then
     let_go(job)
   end
   if code == "f" then
-    keep_failed(job, outcome, body)
+    keep_failed(job, start .. body, body)
   else
     jobs.delete(job)
   end
-  record(header.group, id, code, outcome, code ~= "f" and label.ttl)
+  record(header, { id }, start, { body }, 1, 1, code ~= "f" and label.ttl)
 end
 
 function outcomes.fail(job, type_name, message)

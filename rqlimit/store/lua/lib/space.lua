@@ -20,9 +20,12 @@ local space = { prefix = string.sub(META, 1, -#"meta" - 1), remembered = 0 }
 
 -- Exact text for a whole number. `..` keeps only 14 digits, and Redis would format it slowly, as a float.
 local function digits(number)
-  local text = small_digits[number] or format("%d", number)
-  if number < SMALL and number >= 0 then
-    small_digits[number] = text
+  local text = small_digits[number]
+  if not text then
+    text = format("%d", number)
+    if number < SMALL and number >= 0 then
+      small_digits[number] = text
+    end
   end
   return text
 end
