@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator, Callable, Coroutine
 from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, Unpack, cast, overload
 
-from rqlimit._call import ArgumentName, Options, Template, refuse_unknown
+from rqlimit._call import ArgumentName, Options, Template
+from rqlimit._checks import refuse_unknown, whole_number
 from rqlimit._codec import MAX_BYTES
 from rqlimit._definition import Definition, Settings
 from rqlimit._durations import Duration, seconds
@@ -18,7 +19,7 @@ from rqlimit._group import GroupOptions, GroupScope
 from rqlimit._hooks import HookDecorators, Hooks
 from rqlimit._insight.mixin import Insight
 from rqlimit._job import Job
-from rqlimit._limits import Limit, LimitControl, whole_number
+from rqlimit._limits import Limit, LimitControl
 from rqlimit._names import importable_module
 from rqlimit._permit_desk import PermitDesk
 from rqlimit._producer import Producer

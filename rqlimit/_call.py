@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime, timedelta
-from difflib import get_close_matches
 from typing import Any, Generic, NamedTuple, TypedDict, TypeVar, Unpack
 
 from msgspec.structs import replace
 
+from rqlimit._checks import checked_priority, refuse_unknown
 from rqlimit._coalesce import Coalesce, Throttle
 from rqlimit._definition import Definition
 from rqlimit._delays import RandomDelay
 from rqlimit._durations import Duration, milliseconds
 from rqlimit._errors import ConfigurationError, InvalidArguments
 from rqlimit._flow import Flow, adrive, drive, send
-from rqlimit._job import Job, checked_priority
-from rqlimit._limits import key_text
+from rqlimit._job import Job
+from rqlimit._keys import key_text
 from rqlimit.store import submissions
 from rqlimit.store.header import LARGEST_INLINE_PAYLOAD, Header
 from rqlimit.store.ids import new_id
@@ -281,15 +281,6 @@ def _submit_chunk(chunk: list[Submission], jobs: list[Job[R]], enqueued: list[Jo
     for verdict in verdicts.values():
         if not isinstance(verdict, str):
             raise verdict
-
-
-def refuse_unknown(
-    given: Mapping[str, object], known: Sequence[str] | Mapping[str, object], where: str
-) -> None:
-    for name in given.keys() - known:
-        close = get_close_matches(name, known, n=1)
-        hint = f"Did you mean {close[0]}=?" if close else f"It takes {', '.join(known)}."
-        raise ConfigurationError(f"{name}= is not an option of {where}. {hint}")
 
 
 def _fair(key: object) -> str:

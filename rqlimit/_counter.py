@@ -9,11 +9,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from rqlimit._app import App
+from rqlimit._checks import whole_number
 from rqlimit._current import current_app, wait_for_jobs
 from rqlimit._durations import Duration, describe, seconds
 from rqlimit._errors import ConfigurationError, RedisUnavailable, RqlimitError
 from rqlimit._flow import Flow, Wait, adrive, drive, send
-from rqlimit._limits import key_text, whole_number
+from rqlimit._keys import key_text
 from rqlimit.store import counters
 from rqlimit.store.counters import Log
 from rqlimit.store.request import Operation

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from rqlimit import _codec
 from rqlimit._errors import RqlimitError, WouldDeadlock
 from rqlimit._flow import Flow, Wait
 from rqlimit._reader import THREAD_NAME
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from rqlimit._app import App
     from rqlimit._group import Group
     from rqlimit._limits import Rate
+
+_LARGEST_UPDATE = 2**16
 
 
 class CurrentJob(abc.ABC):
@@ -51,9 +54,14 @@ class CurrentJob(abc.ABC):
     def group(self) -> Group:
         """The job's group, to add jobs to. Raises RqlimitError outside one."""
 
-    @abc.abstractmethod
     def progress(self, value: Any = None, /, **fields: Any) -> None:
         """Send a value, or the fields as a dict, to `job.updates()`. It does not block."""
+        if fields and value is not None:
+            raise TypeError("progress() takes one value or some fields, not both.")
+        self._send_update(_codec.pack(fields or value, f"An update of {self.task_name}", _LARGEST_UPDATE))
+
+    @abc.abstractmethod
+    def _send_update(self, packed: bytes) -> None: ...
 
     @abc.abstractmethod
     def settle(self, limit: Rate, actual: float) -> None:

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
+from rqlimit._checks import whole_number
 from rqlimit._durations import Duration, milliseconds, seconds
 from rqlimit._errors import ConfigurationError, InvalidArguments
+from rqlimit._keys import key_text
 from rqlimit._ledger import checked_cost
-from rqlimit._limits import Concurrency, FromArguments, Limit, LimitUse, Rate, key_text, whole_number
+from rqlimit._limits import Concurrency, FromArguments, Limit, LimitUse, Rate
 from rqlimit._names import importable_module
 from rqlimit._retry import Retry
 from rqlimit._schedule import schedule_of

@@ -11,6 +11,7 @@ from typing import Any
 
 from rqlimit._codec import MAPPINGS, encode
 from rqlimit._leaves import LEAVES, Refusal
+from rqlimit._names import importable_module
 from rqlimit._records import form_of
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -41,7 +42,8 @@ def _canonical(value: Any) -> Any:
     if form := form_of(kind):
         # The fourth part says which of a model's fields were left to their defaults, which changes no value.
         state, *others = form.take(value)[:3]
-        return "record", kind.__name__, _canonical(state), [_canonical(part) for part in others if part]
+        name = f"{importable_module(kind.__module__)}.{kind.__qualname__}"
+        return "record", name, _canonical(state), [_canonical(part) for part in others if part]
     raise Refusal(f"is of type {kind.__qualname__}, which cannot be stored.")
 
 

@@ -7,11 +7,11 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from rqlimit._call import Call, Membership
+from rqlimit._checks import whole_number
 from rqlimit._current import refuse_deadlock
 from rqlimit._durations import Duration, milliseconds
 from rqlimit._errors import GroupClosed, RedisUnavailable
 from rqlimit._flow import Flow, send
-from rqlimit._limits import whole_number
 from rqlimit._repeater import repeater
 from rqlimit.store.controls import GroupState, change_group
 from rqlimit.store.ids import new_id, random_text

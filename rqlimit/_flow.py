@@ -83,12 +83,10 @@ class Wait:
     """Wait until any of the futures is done, or for so many seconds."""
 
     def __init__(self, futures: Sequence[Future[Any]], seconds: float | None = None) -> None:
-        self._futures, self._seconds = futures, seconds
+        self.futures, self.seconds = futures, seconds
 
     def run(self) -> None:
-        concurrent.futures.wait(
-            self._futures or [Future()], self._seconds, concurrent.futures.FIRST_COMPLETED
-        )
+        concurrent.futures.wait(self.futures or [Future()], self.seconds, concurrent.futures.FIRST_COMPLETED)
 
     async def arun(self) -> None:
         loop = asyncio.get_running_loop()
@@ -102,9 +100,9 @@ class Wait:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(wake)
 
-        for future in self._futures:
+        for future in self.futures:
             future.add_done_callback(wake_from_any_thread)
-        timer = None if self._seconds is None else loop.call_later(self._seconds, wake)
+        timer = None if self.seconds is None else loop.call_later(self.seconds, wake)
         try:
             await woken
         finally:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, Self, TypedDict, TypeVar, Unpack
 
-from rqlimit._call import Call, Membership, Template, refuse_unknown, submit_all
+from rqlimit._call import Call, Membership, Template, submit_all
+from rqlimit._checks import refuse_unknown
 from rqlimit._collector import Collector
 from rqlimit._current import current_app
 from rqlimit._driver import Driver, kept, refuse_deadlock_with

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rqlimit import _codec
+from rqlimit._checks import checked_priority
 from rqlimit._current import refuse_deadlock, running, wait_for_jobs
 from rqlimit._durations import Duration, seconds
 from rqlimit._errors import JobCancelled, JobNotFound, ResultTimeout, TaskFailed
@@ -17,7 +18,6 @@ from rqlimit._future import JobFuture
 from rqlimit._info import JobInfo, JobStatus, describe_job, status_of
 from rqlimit._insight.model import Why
 from rqlimit._insight.why import explain
-from rqlimit._limits import whole_number
 from rqlimit._reader import News
 from rqlimit.store import controls, results
 from rqlimit.store.header import FAILED, SUCCEEDED, read_error, read_outcome
@@ -219,10 +219,6 @@ def error_of(job_id: str, data: bytes) -> TaskFailed | JobCancelled:
         return JobCancelled(job_id, outcome.body.decode())
     error = read_error(outcome.body)
     return TaskFailed(job_id, outcome.task, error.type_name, error.message, error.traceback, error.bases)
-
-
-def checked_priority(priority: int) -> int:
-    return whole_number(priority, "priority", -100, 100)
 
 
 def reason_text(reason: object) -> str:

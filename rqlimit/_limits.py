@@ -7,12 +7,13 @@ import re
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import Enum
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from rqlimit._checks import whole_number
 from rqlimit._current import current_app
 from rqlimit._durations import Duration, describe, milliseconds
-from rqlimit._errors import ConfigurationError, InvalidArguments
+from rqlimit._errors import ConfigurationError
+from rqlimit._keys import key_text
 from rqlimit._ledger import checked_cost
 from rqlimit._permit import Permit
 from rqlimit.store import controls
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 FromArguments: TypeAlias = str | Callable[..., Any]
 """An argument's name, or a function whose parameters name some of the task's arguments."""
 
-LARGEST_SIZE = 10**11
 _DEFAULT_MARGIN = "25ms"
 
 
@@ -205,34 +205,6 @@ class LimitUse:
     def costing(self, cost: float | FromArguments) -> LimitUse:
         is_fixed = not (isinstance(cost, str) or callable(cost))
         return replace(self, cost=checked_cost(cost, self.limit.name) if is_fixed else cost)
-
-
-def key_text(key: object) -> str:
-    """A key as text, the same in every process. So 7 and "7" are one key, as on the command line."""
-    if type(key) is str:
-        return key
-    if type(key) is int:
-        return str(key)
-    if isinstance(key, Enum):
-        return key_text(key.value)
-    if isinstance(key, bytes):
-        return key.decode(errors="backslashreplace")
-    if isinstance(key, tuple | list):
-        return repr(tuple(map(key_text, key)))
-    kind: Any = type(key)
-    has_no_text = kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__
-    if has_no_text or isinstance(key, set | frozenset | dict):
-        raise InvalidArguments(
-            f"A {kind.__name__} cannot be a key, since its text differs between processes. "
-            "Use text, a number, or a tuple of them."
-        )
-    return str(key)
-
-
-def whole_number(value: int, what: str, least: int, most: int = LARGEST_SIZE) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
-        raise ConfigurationError(f"{what}={value!r} must be a whole number from {least:,} to {most:,}.")
-    return int(value)
 
 
 def pause_record(duration: Duration | None) -> dict[str, Any]:

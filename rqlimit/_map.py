@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Sequence, Sized
 from typing import Any, Generic, TypedDict, TypeVar
 
-from rqlimit._call import Call, Template, refuse_unknown, submit_all
+from rqlimit._call import Call, Template, submit_all
+from rqlimit._checks import refuse_unknown, whole_number
 from rqlimit._driver import Driver, kept, refuse_deadlock_with
 from rqlimit._errors import ConfigurationError, EnqueueUncertain, GroupClosed, JobCancelled, TaskFailed
 from rqlimit._flow import Flow, adrive, drive
 from rqlimit._follower import Follower
 from rqlimit._job import Job
-from rqlimit._limits import whole_number
 from rqlimit._progress import ProgressBar
 from rqlimit._sources import AsyncSource, PlainSource, Source
 from rqlimit.store.controls import read_group

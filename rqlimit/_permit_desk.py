@@ -97,6 +97,21 @@ class PermitDesk:
     def has_news(self) -> bool:
         return bool(self._new or self._notes)
 
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether Redis has heard all that its callers have said."""
+        clerk = self._clerk
+        return not self._thread or (not self.has_news and clerk is not None and clerk.is_asleep)
+
+    def prod(self) -> Callable[[], bool]:
+        """Have its tickets looked at again. What this returns says whether that has begun."""
+        has_begun = threading.Event()
+        with self._lock:
+            clerk = self._clerk
+            self._call_clerk(_Clerk.kick)
+            self._call_clerk(lambda _: has_begun.set())
+        return lambda: has_begun.is_set() or not clerk or self._clerk is not clerk
+
     def take_news(self) -> tuple[list[Ticket], list[_Note]]:
         with self._lock:
             news = [ticket for ticket in self._new if ticket.id in self._waiting], self._notes

@@ -5,11 +5,12 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any, Literal
 
+from rqlimit._checks import whole_number
 from rqlimit._durations import Duration, describe, milliseconds, seconds
 from rqlimit._errors import QueueBusy
 from rqlimit._flow import Flow, Wait, adrive, drive, send
 from rqlimit._insight.jobs import JobFilter, act
-from rqlimit._limits import pause_record, whole_number
+from rqlimit._limits import pause_record
 from rqlimit.store import controls, exchanges
 from rqlimit.store.request import Operation
 from rqlimit.store.text import checked_name

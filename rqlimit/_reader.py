@@ -34,7 +34,7 @@ class Reader:
         self._lock = threading.Lock()
         self._waiters: dict[str, list[News]] = {}
         self._groups: dict[str, str] = {}
-        self._is_running = False
+        self.is_running = False
         self._coalescer = Coalescer(self._awatch_all, len)
         self._take_new_stream()
 
@@ -79,9 +79,9 @@ class Reader:
 
     def start(self) -> None:
         with self._lock:
-            if not self._is_running:
+            if not self.is_running:
                 threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
-                self._is_running = True
+                self.is_running = True
 
     def _watch_all(self, jobs: list[tuple[str, str]], patience: float = 0) -> list[bytes | int]:
         return self._store.run(results.watch(self._store, self.id, jobs), patience=patience)
@@ -119,10 +119,10 @@ class Reader:
     def _is_needed(self, needed_at: float) -> bool:
         with self._lock:
             if not self._waiters and time.monotonic() > needed_at + _IDLE_SECONDS:
-                self._is_running = False
+                self.is_running = False
                 # Waits that were given up are still subscribed. Their news would be stale after a retry.
                 self._take_new_stream()
-            return self._is_running
+            return self.is_running
 
     def _read(self, block_seconds: float) -> bool:
         """Deliver the next replies, and return whether there were any."""

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from rqlimit import _app
+from rqlimit._checks import whole_number
 from rqlimit._errors import RqlimitError
 from rqlimit._extras import needs_extra
 from rqlimit._insight.model import LimitStatus, QueueStatus, Status, TaskStatus
 from rqlimit._insight.status import read_status
-from rqlimit._limits import whole_number
 
 with needs_extra("metrics"):
     from prometheus_client import CollectorRegistry, Metric, generate_latest, registry

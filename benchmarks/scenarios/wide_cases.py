@@ -187,7 +187,12 @@ def _start_joined_workers(trial: Trial, count: int) -> None:
     trial.start_idle_workers(__name__, 10, count)
     while len(rqlimit.app.status().workers) < count:
         time.sleep(0.2)
+    # SLOWLOG counts the time for which Redis waits for a core. In service it would have one to itself.
+    for process in trial.worker_processes():
+        for thread in process.threads():
+            os.setpriority(os.PRIO_PROCESS, thread.id, 19)
     time.sleep(0.5)
+    trial.redis.slowlog_reset()
 
 
 def busy_workers(jobs: int, trial: Trial, meter: Meter, count: int) -> None:

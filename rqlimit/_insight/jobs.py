@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, TypedDict
 
+from rqlimit._checks import whole_number
 from rqlimit._errors import ConfigurationError
 from rqlimit._info import JobStatus, limit_costs
 from rqlimit._insight.model import FailureGroup, JobPage, JobSummary
-from rqlimit._limits import key_text, whole_number
+from rqlimit._keys import key_text
 from rqlimit.store import controls, listings, survey
 from rqlimit.store.listings import GateFilter, Row, Visit
 from rqlimit.store.request import Operation

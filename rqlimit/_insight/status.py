@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime
 
+from rqlimit._checks import whole_number
 from rqlimit._insight import attention
 from rqlimit._insight.jobs import summary
 from rqlimit._insight.model import (
@@ -22,7 +23,6 @@ from rqlimit._insight.model import (
     TaskStatus,
     WorkerStatus,
 )
-from rqlimit._limits import whole_number
 from rqlimit.store import health, listings, schedules, survey, tallies
 from rqlimit.store.controls import GroupState
 from rqlimit.store.request import Operation

@@ -11,7 +11,6 @@ from collections.abc import Awaitable, Coroutine, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
-from rqlimit import _codec
 from rqlimit._app import App
 from rqlimit._call import Membership
 from rqlimit._current import CurrentJob, running
@@ -27,8 +26,6 @@ from rqlimit.runtime.profile import Profile
 from rqlimit.runtime.verdicts import Stop
 from rqlimit.store.exchanges import Report, report
 from rqlimit.store.text import quote, unquote
-
-_LARGEST_UPDATE = 2**16
 
 
 class Grant(NamedTuple):
@@ -135,10 +132,7 @@ class Run(CurrentJob):
             self._group = Group(self.app, Membership(unquote(header.group), header.capped, parent=parent))
         return self._group
 
-    def progress(self, value: Any = None, /, **fields: Any) -> None:
-        if fields and value is not None:
-            raise TypeError("progress() takes one value or some fields, not both.")
-        packed = _codec.pack(fields or value, f"An update of {self.task_name}", _LARGEST_UPDATE)
+    def _send_update(self, packed: bytes) -> None:
         for item in self.items or (self,):
             self.owner.post(report("update", item.job_id, packed))
 

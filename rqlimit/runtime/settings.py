@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from rqlimit._checks import whole_number
 from rqlimit._durations import Duration, seconds
 from rqlimit._errors import ConfigurationError
 from rqlimit._leases import DEFAULT_LEASE_SECONDS
-from rqlimit._limits import whole_number
 from rqlimit.store.text import checked_name
 
 

@@ -10,7 +10,7 @@ from typing import Self, Unpack
 
 from rqlimit._app import App
 from rqlimit._app import app as default_app
-from rqlimit._call import refuse_unknown
+from rqlimit._checks import refuse_unknown
 from rqlimit._durations import Duration, seconds
 from rqlimit._errors import LeaseLost
 from rqlimit._resource import close_resources

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ from unittest import mock
 
 from rqlimit._app import App, apps
 from rqlimit._current import CurrentJob
-from rqlimit._exchanger import Exchanger, background
+from rqlimit._exchanger import background
 from rqlimit._resource import close_resources
 from rqlimit.runtime.host import ThreadHost
 from rqlimit.runtime.lifecycle import call_worker_hooks
@@ -112,23 +111,18 @@ class Crew(contextlib.AsyncExitStack):
 
     async def _prod_permits(self, app: App) -> None:
         if desk := vars(app).get("permits"):
-            is_kicked = threading.Event()
-            with desk._lock:
-                clerk = desk._clerk
-                desk._call_clerk(Exchanger.kick)
-                desk._call_clerk(lambda _: is_kicked.set())
-            await self._until(lambda: is_kicked.is_set() or not clerk or desk._clerk is not clerk)
+            await self._until(desk.prod())
 
     def _is_at_rest(self) -> bool:
         waiting = {each.job for each in self._waiters.copy() if not each.is_over()}
         for shift in self._shifts.values():
-            if not (_is_asleep(shift.engine) and waiting.issuperset(shift.engine.runs.values())):
+            if not (shift.engine.is_asleep and waiting.issuperset(shift.engine.runs.values())):
                 return False
         for app in list(apps):
             reader, desk = vars(app).get("reader"), vars(app).get("permits")
-            if reader and reader._is_running and not self._stores[app.namespace].has_delivered(reader.id):
+            if reader and reader.is_running and not self._stores[app.namespace].has_delivered(reader.id):
                 return False
-            if desk and desk._thread and (desk.has_news or not (desk._clerk and _is_asleep(desk._clerk))):
+            if desk and not desk.is_at_rest:
                 return False
         return True
 
@@ -138,10 +132,6 @@ class Crew(contextlib.AsyncExitStack):
             for unless_a_loop_fails in self._loops:
                 await unless_a_loop_fails(pause)
             await pause
-
-
-def _is_asleep(exchanger: Exchanger) -> bool:
-    return exchanger._sleeper is not None and exchanger.has_reported_all
 
 
 async def _dismiss(shift: Shift) -> None:

@@ -17,13 +17,13 @@ from typing import Any, Self, TypeVar
 from unittest import mock
 
 from rqlimit._app import App, apps
+from rqlimit._checks import whole_number
 from rqlimit._current import running
 from rqlimit._durations import Duration, seconds
 from rqlimit._errors import ConfigurationError, RqlimitError
 from rqlimit._extras import needs_extra
 from rqlimit._flow import Wait, resolve
 from rqlimit._info import JobInfo, JobStatus, describe_job
-from rqlimit._limits import whole_number
 from rqlimit._task import Task
 from rqlimit.runtime.run import Run
 from rqlimit.store import results
@@ -199,9 +199,9 @@ class Sandbox:
     @contextlib.contextmanager
     def _waiting(self, wait: Wait) -> Iterator[Waiter]:
         job = running.get()
-        deadline = math.inf if wait._seconds is None else self._memory.micros + wait._seconds * 1e6
+        deadline = math.inf if wait.seconds is None else self._memory.micros + wait.seconds * 1e6
         is_in_job = isinstance(job, Run) and not job.has_returned
-        waiter = Waiter(job if is_in_job else None, tuple(wait._futures), deadline, Future())
+        waiter = Waiter(job if is_in_job else None, tuple(wait.futures), deadline, Future())
         self._waiters.add(waiter)
         try:
             yield waiter

@@ -58,10 +58,8 @@ class StandIn(CurrentJob):
             raise RqlimitError(f"Job {self.job_id} is not in a group. Give one, as in as_job(group=...).")
         return self._group
 
-    def progress(self, value: Any = None, /, **fields: Any) -> None:
-        if fields and value is not None:
-            raise TypeError("progress() takes one value or some fields, not both.")
-        self.updates.append(_codec.unpack(_codec.pack(fields or value, f"An update of {self.task_name}")))
+    def _send_update(self, packed: bytes) -> None:
+        self.updates.append(_codec.unpack(packed))
 
     def settle(self, limit: Rate, actual: float) -> None:
         limit = getattr(limit, "limit", limit)  # Or it came with its `.by` or `.costing`.

@@ -244,6 +244,8 @@ def test_the_stand_in_records_and_refuses(app):
                 job.settle(wrong, 1)
         with pytest.raises(rqlimit.UnstorableValue):
             job.progress(object())
+        with pytest.raises(rqlimit.UnstorableValue):
+            job.progress(bytes(100_000))
     assert (job.updates, job.settled) == ([{"step": 3}] * 2, {"tokens": 4})
     with pytest.raises(rqlimit.RqlimitError):
         work()

@@ -18,7 +18,7 @@ from django.tasks.signals import task_finished, task_started
 from django.utils import timezone
 
 from rqlimit._app import App
-from rqlimit._call import refuse_unknown
+from rqlimit._checks import refuse_unknown
 from rqlimit._current import CurrentJob, current
 from rqlimit._errors import ConfigurationError, qualified_name
 from rqlimit._task import TaskOptions

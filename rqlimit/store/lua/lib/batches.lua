@@ -60,9 +60,12 @@ function batches.serve(lane, score, leader)
     return 0
   end
   admission.take(lane, costs, rows[2])
-  for index, job in ipairs(members) do
-    jobs.edit(job, index == 1 and { took = costs } or { rider = leader.id })
-    grants.add(job.id, job.text, job.payload, rows[2 * index])
+  grants.add(leader.id, jobs.edit(leader, { took = costs }).text, leader.payload, rows[2])
+  local rider_texts = {} -- by the header that riders were enqueued with, which is mostly the same
+  for index = 2, #members do
+    local job, header = members[index], members[index].header
+    rider_texts[header] = rider_texts[header] or jobs.edit(job, { rider = leader.id }).text
+    grants.add(job.id, rider_texts[header], job.payload, rows[2 * index])
   end
   local head = rows[2 * #members + 2]
   lanes.advance(lane, #members, head, head and lanes.score(lane, head, space.next_turn()))

@@ -71,7 +71,7 @@ function claims.release(job, count)
     counts.add("away " .. header.queue, -1)
     lanes.remove(lanes.resuming(header, job.worker), job.id)
   elseif header.rider then
-    counts.add("riding " .. header.queue, -1)
+    counts.add("riding " .. header.queue, -count)
   else
     counts.add("running " .. header.queue, -count)
     queues.stir(header.queue)

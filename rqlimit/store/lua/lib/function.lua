@@ -3,7 +3,7 @@
 -- Lua's memory is outside `maxmemory`. So once the namespaces have remembered enough, all are defined afresh.
 -- luacheck: globals define, ignore call
 
-local MOST_REMEMBERED = 20000
+local MOST_REMEMBERED = 8000
 local DEFINITION_WEIGHT = 200 -- as so many things remembered
 local defined, remembered = {}, 0
 

@@ -29,7 +29,7 @@ local function label_of(header)
     after_time = " " .. header.queue .. " " .. header.task .. "\n",
     ttl = header.result_ttl > 0 and space.digits(header.result_ttl),
     has_ties = has_ties,
-    is_plain = not (has_ties or header.errors or header.big or header.batch or header.away),
+    is_plain = not (has_ties or header.errors or header.big or header.away),
   })
 end
 
