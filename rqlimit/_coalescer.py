@@ -10,6 +10,9 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+_FEWEST_TO_SPLIT = 16
+_MOST_AT_ONCE = 1000
+
 
 class Coalescer(Generic[T, R]):
     """A lone caller sends at once. Those who come while it is in flight go together in the next request.
@@ -55,10 +58,11 @@ class Coalescer(Generic[T, R]):
         taken: list[tuple[T, asyncio.Future[R]]] = []
         try:
             while line:
+                # Those just served are likely to come again. In two even halves, Redis can serve one while the
+                # other prepares its next call.
+                most = min(len(line), max((len(line) + len(taken) + 1) // 2, _FEWEST_TO_SPLIT), _MOST_AT_ONCE)
                 # An item whose caller has been cancelled is not sent.
-                taken = [
-                    entry for _ in range(min(len(line), 1000)) if not (entry := line.popleft())[1].done()
-                ]
+                taken = [entry for _ in range(most) if not (entry := line.popleft())[1].done()]
                 count = self._fits([item for item, _ in taken])
                 line.extendleft(reversed(taken[count:]))
                 del taken[count:]

@@ -169,6 +169,23 @@ async def test_listing_gives_each_job_once_across_lanes_and_ties(tasks):
     assert not await app.ajobs()
 
 
+async def test_the_bulk_commands_and_the_doctor_work_from_python(project):
+    tasks = project.tasks("""
+        @task
+        def fail(number):
+            raise (KeyError if number else ValueError)()
+    """)
+    app = tasks.app
+    first, *_ = [tasks.fail.enqueue(number) for number in range(3)]
+    assert project.worker("--burst").wait() == 0
+    assert app.retry_jobs(error="ValueError") == 1
+    assert app.cancel_jobs(reason="enough", status="queued") == 1
+    assert first.status() == "cancelled"
+    assert await app.adoctor() == app.doctor()
+    assert (app.purge_jobs(error="ValueError"), await app.apurge_jobs(error="KeyError")) == (0, 2)
+    assert not app.jobs()
+
+
 @pytest.mark.parametrize("key", ["", "a#b", "*[", "x" * 300, "é" * 300, "a#" + "b" * 300], ids=range(6))
 def test_a_key_finds_its_own_jobs_whole_or_as_it_is_shown(tasks, key):
     job, _ = tasks.hold.enqueue(key), tasks.hold.enqueue(f"{key}!")
