@@ -37,17 +37,15 @@ class Script:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.sha = hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+        self.sha = _digest(source)
 
 
 def build(name: str, definition: str) -> Script:
     script = Script(definition + "return define(KEYS)(ARGV)\n")
     if name in FUNCTIONS:
-        script.function = f"rqlimit_{name}_{script.sha[:16]}"
-        script.library = (
-            f"#!lua name={script.function}\n{definition}{_read('lib/function')}"
-            f'redis.register_function("{script.function}", call)\n'
-        )
+        body = definition + _read("lib/function")
+        function = script.function = f"rqlimit_{name}_{_digest(body)[:16]}"
+        script.library = f'#!lua name={function}\n{body}redis.register_function("{function}", call)\n'
     return script
 
 
@@ -64,6 +62,10 @@ def definition(name: str) -> str:
 
     main = without_requires(_read(name))
     return _DEFINITION.format(modules="".join(modules.values()), main=main)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
 
 
 def _read(name: str) -> str:

@@ -3,6 +3,7 @@
 import pytest
 
 from rqlimit import RedisFull, RedisRefused
+from rqlimit.store import scripts
 from rqlimit.store.controls import Declaration
 from tests.support.rig import Rig, rate
 
@@ -27,6 +28,14 @@ def test_a_deleted_function_is_loaded_again(own_server):
         client.function_flush()
         run_a_job(rig)
     assert (calls(client, "fcall"), calls(client, "function|load")) == (6, 4)
+
+
+def test_a_function_is_named_after_all_of_its_text(monkeypatch):
+    """Redis would otherwise go on running an older release's."""
+    definition = scripts.definition("enqueue")
+    before = scripts.build("enqueue", definition).function
+    monkeypatch.setattr(scripts, "_read", lambda _: "local function call() end\n")
+    assert scripts.build("enqueue", definition).function != before
 
 
 @pytest.mark.parametrize("denied", ["-fcall", "-function"])

@@ -1,6 +1,7 @@
 """The scheduler's rules, one at a time, under a frozen clock."""
 
 import itertools
+import random
 
 import pytest
 
@@ -242,6 +243,60 @@ def test_a_lead_makes_a_rate_count_a_job_from_when_it_will_start(rig):
     rig.enqueue(3, gates={"pace": 1})
     assert len(rig.claim(lead_ms=40)) == 1
     assert start_times(rig, 2) == [1026 + 40, 2 * 1026 + 40]
+
+
+def grant_behind_a_small_one(rig):
+    """A job of 900 tokens, granted before the date that a lead gave to an earlier bucket of one token."""
+    rig.declare(tokens=rate(1000, burst=1000))
+    rig.enqueue(gates={"tokens": 1})
+    rig.claim(lead_ms=40)
+    rig.advance(20)
+    rig.enqueue(gates={"tokens": 900})
+    return rig.claim(lead_ms=40)[0]
+
+
+@pytest.mark.parametrize("kind", ["settle", "release"])
+def test_a_grant_that_was_dated_ahead_is_refunded_in_full(rig, kind):
+    job = grant_behind_a_small_one(rig)
+    rig.exchange(reports=[report(kind, job, gate="tokens", change=-900, unused=True)])
+    assert rig.gate("tokens")["total"] == 1
+    rig.enqueue(gates={"tokens": 900})
+    assert len(rig.claim()) == 1
+
+
+def test_a_grant_that_was_dated_ahead_counts_once_when_it_is_redated(rig):
+    job = grant_behind_a_small_one(rig)
+    rig.advance(100)
+    rig.exchange(reports=[report("redate", job)])
+    assert rig.gate("tokens")["total"] == 901
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_rate_holds_with_mixed_leads_refunds_and_late_starts(rig, seed):
+    choose, costs, starts, running = random.Random(seed), {}, {}, []
+    rig.declare(tokens=rate(100, period=200, burst=100))
+    for cost in choose.choices([1, 5, 40], k=400):
+        costs[rig.enqueue(gates={"tokens": cost})[0]] = cost
+    for _ in range(400):
+        reports = []
+        for job in choose.sample(running, len(running) // 2):
+            running.remove(job)
+            if choose.random() < 0.3 and starts[job] < rig.now:
+                reports.append(report("redate", job))
+                starts[job] = rig.now
+            else:
+                refund = costs[job] * choose.choice([0.5, 1])
+                reports.append(report("settle", job, gate="tokens", change=-refund))
+                costs[job] -= refund
+        lead_ms = choose.choice([0, 20, 100])
+        started = rig.claim(reports=reports, lead_ms=lead_ms)
+        starts |= dict.fromkeys(started, rig.now + lead_ms * 1000)
+        running += started
+        in_window = sum(costs[job] for job, start in starts.items() if start > rig.now - 225_000)
+        assert in_window <= rig.gate("tokens").get("total", 0)
+        assert in_window <= 100 or not started
+        rig.advance(choose.choice([1, 5, 30]))
+    assert len(starts) > 100
 
 
 def test_lanes_that_share_no_gate_hang_in_the_root(rig):

@@ -1,7 +1,7 @@
 -- The arithmetic of a rate's gate: a sliding window that bounds it, and a pace that spreads it.
 --
--- The window is kept in up to 100 buckets, each expiring by its latest grant. The open bucket is `fresh`,
--- last charged at `last`. Closed ones are "<last> <cost>" in a list, the first of them dated `oldest`.
+-- The window is kept in buckets, 100 to its length, each expiring by its latest grant. The open bucket is `fresh`,
+-- dated `last`. Closed ones are "<last> <cost>" in a list, the first of them dated `oldest`.
 -- `total` is the sum of all. `tat` is when the pace next admits a job.
 --
 -- Expired buckets stay in `total` until it matters, or until they are many.
@@ -170,24 +170,30 @@ local function add_to_window(gate, cost)
   state.fresh, state.total = round((state.fresh or 0) + cost), round((state.total or 0) + cost)
 end
 
--- Take a grant out of its bucket. Returns how much was still there.
+-- Take a grant out of the window. Returns how much was still there.
+--
+-- A lead may have dated it into any bucket from `granted_at` on. Taking from the earliest first is safe: what stays
+-- in its own bucket instead expires no sooner.
 local function remove_from_window(gate, cost, granted_at)
-  local state = gate.state
+  local state, left = gate.state, cost
   if not state.last or granted_at + gate.window <= now then
     return 0
   end
   for index, bucket in ipairs(closed_buckets(gate)) do
     local last, charged = read_bucket(bucket)
-    if last >= granted_at then
-      cost = min(cost, charged)
-      redis.call("LSET", buckets_key(gate), gate.expired + index - 1, bucket_text(last, round(charged - cost)))
-      state.total = round(state.total - cost)
-      return cost
+    if last >= granted_at and charged > 0 then
+      local taken = min(left, charged)
+      redis.call("LSET", buckets_key(gate), gate.expired + index - 1, bucket_text(last, round(charged - taken)))
+      left = round(left - taken)
+      if left == 0 then
+        break
+      end
     end
   end
-  cost = min(cost, state.fresh)
-  state.fresh, state.total = round(state.fresh - cost), round(state.total - cost)
-  return cost
+  local taken = min(left, state.fresh)
+  local removed = round(cost - left + taken)
+  state.fresh, state.total = round(state.fresh - taken), round(state.total - removed)
+  return removed
 end
 
 -- The earliest that the pace may resume from: a late worker may catch up a little, but not beyond a burst.
