@@ -12,35 +12,34 @@ from rqlimit.store.submissions import MOST_WEIGHT, Submission, weight
 
 
 class Producer:
-    """`submit` returns the id of the job that stands for the submission, which may be an earlier one."""
+    """`submit` and `asubmit` give the id of the job that stands for the submission, which may be an earlier one."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._coalescer = Coalescer(self._send, _fits)
+        self.asubmit = Coalescer[Submission, str](self._send, _fits, _own_error).submit
 
     def submit(self, submission: Submission) -> str:
         verdicts = self._store.run(submissions.enqueue(self._store, (submission,)))
-        return _accepted(verdicts.get(submission[0], submission[0]))
+        verdict = verdicts.get(submission[0], submission[0])
+        if isinstance(verdict, str):
+            return verdict
+        raise verdict
 
-    async def asubmit(self, submission: Submission) -> str:
-        try:
-            return _accepted(await self._coalescer.submit(submission))
-        except EnqueueUncertain as shared:
-            # One request's error reaches all who were in line, sent or not. Each gets its own.
-            cause = str(shared.__cause__)
-            if submission[0] in shared.job_ids:
-                raise EnqueueUncertain([submission[0]], cause) from shared.__cause__
-            raise RedisUnavailable(cause) from None
-
-    async def _send(self, chunk: list[Submission]) -> list[str | RqlimitError]:
+    async def _send(self, chunk: list[Submission]) -> Sequence[str | RqlimitError]:
         verdicts = await self._store.arun(submissions.enqueue(self._store, chunk))
-        return [verdicts.get(submission[0], submission[0]) for submission in chunk]
+        ids = [submission[0] for submission in chunk]
+        return [verdicts.get(job_id, job_id) for job_id in ids] if verdicts else ids
 
 
-def _accepted(verdict: str | RqlimitError) -> str:
-    if isinstance(verdict, str):
-        return verdict
-    raise verdict
+def _own_error(submission: Submission, shared: Exception) -> Exception:
+    """Only those who were sent may have been enqueued, and each is told of its own job alone."""
+    if not isinstance(shared, EnqueueUncertain):
+        return shared
+    if submission[0] not in shared.job_ids:
+        return RedisUnavailable(str(shared.__cause__))
+    error = EnqueueUncertain([submission[0]], str(shared.__cause__))
+    error.__cause__ = shared.__cause__
+    return error
 
 
 def _fits(chunk: Sequence[Submission]) -> int:

@@ -35,7 +35,7 @@ class Reader:
         self._waiters: dict[str, list[News]] = {}
         self._groups: dict[str, str] = {}
         self.is_running = False
-        self._coalescer = Coalescer(self._awatch_all, len)
+        self._coalescer = Coalescer[tuple[str, str], bytes | int](self._awatch_all)
         self._take_new_stream()
 
     def expect(self, topic: str, group: str = "") -> News:
