@@ -115,9 +115,9 @@ async def fail() -> None:
 
 @task(retry=Retry(1, backoff=0.001))
 async def fail_once() -> None:
+    tick()
     if current().attempt == 1:
         raise ValueError("fails on purpose")
-    tick()
 
 
 @batch_task(size=100, wait="10ms")
@@ -127,14 +127,16 @@ async def in_batches(items: list[int]) -> list[int]:
     return items
 
 
-def _drain(trial: Trial, meter: Meter, jobs: int, calls: Iterable[Any], concurrency: int = 100) -> None:
-    """Queue all the calls, then run them. The worker's start-up is left out of the time."""
+def _drain(
+    trial: Trial, meter: Meter, jobs: int, calls: Iterable[Any], concurrency: int = 100, runs: int = 1
+) -> None:
+    """Queue all the calls, then run each so many times. The worker's start-up is left out of the time."""
     with meter.running(trial, jobs):
         start = time.perf_counter()
         fill(calls)
         filling = time.perf_counter() - start
         trial.start_workers(__name__, concurrency)
-        starts = trial.notes(jobs)
+        starts = trial.notes(runs * jobs)
     meter.seconds = filling + starts[-1] - starts[0]
 
 
@@ -170,7 +172,7 @@ def failing(trial: Trial, meter: Meter, jobs: int) -> None:
 
 
 def retrying(trial: Trial, meter: Meter, jobs: int) -> None:
-    _drain(trial, meter, jobs, (fail_once.prepare() for _ in range(jobs)))
+    _drain(trial, meter, jobs, (fail_once.prepare() for _ in range(jobs)), runs=2)
 
 
 def batched(trial: Trial, meter: Meter, items: int) -> None:
