@@ -96,7 +96,7 @@ class Template:
         if call.gates:
             header = replace(header, gates={**call.gates, **header.gates} if self.group else call.gates)
         if len(call.payload) > LARGEST_INLINE_PAYLOAD:
-            header = replace(header, big=True)
+            header = replace(header, big=len(call.payload).bit_length())
         if self._fair_key:
             header = replace(header, fair=_fair(self._fair_key(*call.arguments())))
         if trace := self.definition.app.hooks.trace:

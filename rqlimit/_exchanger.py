@@ -11,7 +11,7 @@ from typing import Any
 
 from rqlimit._errors import FormatTooNew, RedisRefused, RedisUnavailable
 from rqlimit.store import exchanges
-from rqlimit.store.exchanges import MOST_BYTES, MOST_JOBS, Exchange, Reply, Report
+from rqlimit.store.exchanges import MOST_BYTES, MOST_JOBS, Exchange, Reply, Report, how_many_fit
 from rqlimit.store.request import Operation
 from rqlimit.store.store import Store
 
@@ -143,8 +143,9 @@ class Exchanger(abc.ABC):
             self.successes, self.success_bytes = [], 0
             return Exchange(self._number, want, plan, (), successes, self.lead_ms)
         # A job's interim reports must not be overtaken by its success, so reports go first.
-        reported = _how_many([body for _, body in reports[:most]])
-        succeeded = 2 * _how_many(successes[1 : 2 * (most - reported) : 2]) if reported == len(reports) else 0
+        reported = how_many_fit(len(body) for _, body in reports[:most])
+        room = most - reported if reported == len(reports) else 0
+        succeeded = 2 * how_many_fit(map(len, successes[1 : 2 * room : 2]))
         self.reports, self.successes = reports[reported:], successes[succeeded:]
         self.success_bytes -= sum(map(len, successes[1:succeeded:2]))
         return Exchange(self._number, want, plan, reports[:reported], successes[:succeeded], self.lead_ms)
@@ -164,15 +165,6 @@ class Exchanger(abc.ABC):
                 self.note_trouble(None)
                 return reply
         raise error
-
-
-def _how_many(bodies: list[bytes]) -> int:
-    total = 0
-    for count, body in enumerate(bodies, 1):
-        total += len(body)
-        if total > MOST_BYTES:
-            return count
-    return len(bodies)
 
 
 @contextlib.asynccontextmanager

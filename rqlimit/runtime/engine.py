@@ -62,7 +62,7 @@ class Engine(Exchanger):
         self._planner = Planner(self.store, settings, selector)
         self._profiles: dict[bytes, Profile] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
-        self._errands: dict[asyncio.Task[None], Run] = {}
+        self._errands: dict[asyncio.Task[None], list[Run]] = {}
         self._tally = Tally(self.store, host.worker)
         self._absences = Absences(self.report)
         self._coroutines = CoroutineExecutor(self._finish)
@@ -229,8 +229,8 @@ class Engine(Exchanger):
                 unusual.append(run)
         if holds_slots and not self.may_hold_slots:
             self._note_slots()
-        for run in screening.in_batches(unusual):
-            self._start_unusual(run)
+        if unusual:
+            self._start_unusual(unusual)
         if time.monotonic() > self.host.safe_until:  # The reply came too late to trust.
             for run in list(runs.values())[before:]:
                 self.stop(run, Stop.RELEASE)
@@ -250,51 +250,68 @@ class Engine(Exchanger):
         if self._threads.backlog:
             self._threads.start()
 
-    def _start_unusual(self, run: Run) -> None:
-        self.runs[run.job_id] = run
-        if run.profile.is_isolated or any(item.profile.header.big for item in run.items or (run,)):
-            errand = asyncio.create_task(self._fetch_and_launch(run))
-            self._errands[errand] = run
-            errand.add_done_callback(self._end_errand)
-        elif self._screen(run):
-            self._launch(run)
-
-    def _screen(self, run: Run) -> bool:
-        """Whether the run may go ahead. If not, it has been finished."""
-        if screening.screen(run):
-            return True
-        self._finish(run)
-        return False
+    def _start_unusual(self, runs: list[Run]) -> None:
+        lacking = []
+        for run in screening.in_batches(runs):
+            self.runs[run.job_id] = run
+            if screening.stored_apart(run):
+                lacking.append(run)
+            else:
+                self._launch(run)
+        while lacking:
+            count = exchanges.how_many_fit(sum(screening.stored_apart(run).values()) for run in lacking)
+            page, lacking = lacking[:count], lacking[count:]
+            self._start_errand(self._fetch_and_launch(page), page)
 
     def _launch(self, run: Run) -> None:
-        self._start_clock(run)
-        (self._coroutines if run.profile.is_async else self._threads).backlog.append(run)
+        if not screening.screen(run):
+            self._finish(run)
+        elif run.profile.is_isolated:
+            self._start_errand(self._isolate(run), [run])
+        else:
+            self._start_clock(run)
+            (self._coroutines if run.profile.is_async else self._threads).backlog.append(run)
 
-    async def _fetch_and_launch(self, run: Run) -> None:
-        large = [item for item in run.items or (run,) if item.profile.header.big]
+    async def _fetch_and_launch(self, runs: list[Run]) -> None:
+        sizes = {item: size for run in runs for item, size in screening.stored_apart(run).items()}
+        fetch = exchanges.large_payloads(self.store, [(item.job_id, size) for item, size in sizes.items()])
         try:
-            payloads = await self.store.arun(
-                exchanges.large_payloads(self.store, [each.job_id for each in large])
-            )
-            for item, payload in zip(large, payloads, strict=True):
-                item.payload = payload
-            if not self._screen(run):
-                return None
-            if not run.profile.is_isolated:
-                self._launch(run)
-                return self._wake_executors()
+            payloads = await self.store.arun(fetch)
+        except Exception as error:
+            return await self._hand_back(runs, error)
+        for item, payload in zip(sizes, payloads, strict=True):
+            item.payload = payload
+        for run in runs:
+            self._launch(run)
+        return self._wake_executors()
+
+    async def _isolate(self, run: Run) -> None:
+        try:
             await self._processes.execute(run)
         except Exception as error:
-            log.warning("job could not be started, and is handed back", job_id=run.job_id, error=str(error))
-            await asyncio.sleep(0.5)
-            run.release(unused=True)
+            return await self._hand_back([run], error)
         return self._finish(run)
 
-    def _end_errand(self, errand: asyncio.Task[None]) -> None:
-        run = self._errands.pop(errand)
-        if errand.cancelled():  # Stopped while it waited for a process, or the program is ending.
-            run.release()
+    async def _hand_back(self, runs: list[Run], error: Exception) -> None:
+        for run in runs:
+            log.warning("job could not be started, and is handed back", job_id=run.job_id, error=str(error))
+        await asyncio.sleep(0.5)
+        for run in runs:
+            run.release(unused=True)
             self._finish(run)
+
+    def _start_errand(self, work: Coroutine[Any, Any, None], runs: list[Run]) -> None:
+        """The work must finish these runs or pass them on, and not await anything after that."""
+        errand = asyncio.create_task(work)
+        self._errands[errand] = runs
+        errand.add_done_callback(self._end_errand)
+
+    def _end_errand(self, errand: asyncio.Task[None]) -> None:
+        runs = self._errands.pop(errand)
+        if errand.cancelled():  # Stopped while it waited for a process, or the program is ending.
+            for run in runs:
+                run.release()
+                self._finish(run)
 
     def _start_clock(self, run: Run) -> None:
         if (timeout := run.definition.timeout) and not run.stop:

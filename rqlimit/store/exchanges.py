@@ -18,6 +18,16 @@ MOST_JOBS = 256
 MOST_BYTES = 2**21
 
 
+def how_many_fit(sizes: Iterable[int]) -> int:
+    """How many of these one request or reply takes: up to the first that passes MOST_BYTES."""
+    count = total = 0
+    for size in sizes:
+        count, total = count + 1, total + size
+        if total > MOST_BYTES:
+            break
+    return count
+
+
 def report(kind: str, job_id: str, body: bytes = b"", **details: Any) -> Report:
     """One thing to say about a job. lua/lib/reports.lua has the kinds and their details."""
     return msgspec.json.encode({"kind": kind, "id": job_id, **details}), body
@@ -116,10 +126,13 @@ def _await_token(keys: list[str], seconds: int) -> Operation[bool]:
     return bool((yield Request(("BZPOPMIN", *keys, seconds), blocks_seconds=seconds)))
 
 
-def large_payloads(store: Store, job_ids: Sequence[str]) -> Operation[list[bytes]]:
-    payloads = []
-    for job_id in job_ids:
-        payloads.append((yield Request(("HGET", store.key("payloads"), job_id))) or b"")
+def large_payloads(store: Store, jobs: Sequence[tuple[str, int]]) -> Operation[list[bytes]]:
+    """The arguments of each (id, most bytes that they take), in replies of a bounded size."""
+    payloads: list[bytes] = []
+    while rest := jobs[len(payloads) :]:
+        page = rest[: how_many_fit(size for _, size in rest)]
+        reply = yield Request(("HMGET", store.key("payloads"), *[job_id for job_id, _ in page]))
+        payloads += [payload or b"" for payload in reply]
     return payloads
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
 
@@ -22,7 +22,7 @@ class Batching(msgspec.Struct, omit_defaults=True):
 
 
 class Header(msgspec.Struct, omit_defaults=True):
-    """Times are milliseconds. Defaults are left out, and lua/lib/jobs.lua knows the same ones."""
+    """Times are milliseconds. Defaults are left out, and lua/lib/headers.lua knows the same ones."""
 
     task: str
     queue: str = "default"
@@ -36,8 +36,8 @@ class Header(msgspec.Struct, omit_defaults=True):
     after: str = ""
     """The group at whose close it is to be enqueued."""
     batch: Batching | None = None
-    big: bool = False
-    """Its arguments are stored apart."""
+    big: Annotated[int, msgspec.Meta(ge=0, le=29)] = 0
+    """Unless this is 0, its arguments are stored apart, and take fewer than 2**big bytes."""
     permit: bool = False
     """It stands for a call of `acquire`."""
     result_ttl: int = DEFAULT_RESULT_TTL_MS

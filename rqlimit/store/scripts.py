@@ -12,8 +12,8 @@ import hashlib
 import re
 from pathlib import Path
 
-FUNCTIONS = ("enqueue", "exchange", "follow", "watch")
-"""Functions stay in Redis until someone deletes them, so only the scripts that run for every job become one."""
+FUNCTIONS = ("enqueue", "exchange", "follow", "inspect", "manage", "watch")
+"""Functions stay in Redis until someone deletes them, so only the scripts that may run for every job become one."""
 
 _FOLDER = Path(__file__).with_name("lua")
 _REQUIRE = re.compile(r'^local (\w+) = require\("\1"\)\n', re.MULTILINE)

@@ -65,6 +65,19 @@ def kinds(job):
     return [reason.kind for reason in job.why().reasons]
 
 
+def test_a_keyed_rate_shows_its_use_when_no_job_waits(project):
+    tasks = project.tasks("""
+        @task(limits=[Rate("calls", 10, per="1h", burst=10).by("key")])
+        async def call(key: str):
+            pass
+    """)
+    rqlimit.enqueue_many(map(tasks.call.prepare, "aaa"))
+    assert project.worker("--burst").wait() == 0
+    (limit,) = tasks.app.status().limits
+    assert (limit.is_keyed, limit.used, limit.backlog) == (True, 3, 0)
+    assert [(key.key, key.used) for key in limit.keys] == [("a", 3)]
+
+
 def test_status_counts_a_queue_that_nobody_serves(tasks):
     tasks.add.enqueue(1, 2)
     tasks.add.using(delay="1h").enqueue(1, 2)

@@ -27,7 +27,7 @@ def test_a_deleted_function_is_loaded_again(own_server):
         run_a_job(rig)
         client.function_flush()
         run_a_job(rig)
-    assert (calls(client, "fcall"), calls(client, "function|load")) == (6, 4)
+    assert (calls(client, "fcall"), calls(client, "function|load")) == (8, 6)
 
 
 def test_a_function_is_named_after_all_of_its_text(monkeypatch):

@@ -87,6 +87,20 @@ def test_a_corrupt_job_gives_up_its_uniqueness(rig):
     assert rig.enqueue(placing=Placing(unique="same")) == rig.claim()
 
 
+@pytest.mark.parametrize("delay", [0, 50])
+def test_a_corrupt_job_gives_up_the_ordered_key_that_it_kept_for_a_retry(rig, delay):
+    rig.declare(turns=Declaration(1, ordered=True))
+    bad, behind = rig.enqueue(2, gates={"turns=a": 1})
+    assert rig.claim() == [bad]
+    rig.exchange(reports=[report("retry", bad, ERROR, delay=delay)])
+    spoil(rig, bad)
+    rig.advance(60)
+    assert (rig.claim(), rig.fate(bad)) == ([behind], "CorruptJob")
+    rig.exchange(succeeded=[behind])
+    assert rig.manage("purge", "", bad) == [1]
+    assert rig.leftovers() == set()
+
+
 def test_a_lease_ends_despite_a_corrupt_claim_and_a_corrupt_permit(rig):
     rig.declare(slots=Declaration(1))
     [job] = rig.enqueue(gates={"slots": 1})

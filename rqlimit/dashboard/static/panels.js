@@ -72,7 +72,7 @@ export function limitCard({ history, status }, limit, part = limit) {
     return keys.length ? Math.max(...keys.map((key) => key.used)) : null;
   };
   const series = [
-    // Only keys that are backed up are read. The total covers the times when none is.
+    // Only a few keys are read. The total covers the times when there is none.
     isSum &&
       history.some((sample) => fullest(sample) === null) && {
         name: "all keys",

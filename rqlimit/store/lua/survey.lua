@@ -76,8 +76,9 @@ function describe.limit(name)
   local backlog, overrides = prefix .. "backlog:" .. name, prefix .. "overrides:" .. name
   local unkeyed = redis.call("HEXISTS", prefix .. "gates", name) == 1 and { name } or {}
   local backed_up = redis.call("ZREVRANGE", backlog, 0, most - 1)
+  local latest = not backed_up[1] and { redis.call("GET", gates.latest_key(name)) or nil } or {}
   local overridden = redis.call("SSCAN", overrides, 0, "COUNT", most)[2]
-  for _, ids in ipairs({ unkeyed, backed_up, overridden }) do
+  for _, ids in ipairs({ unkeyed, backed_up, latest, overridden }) do
     for index = 1, math.min(#ids, most) do
       shown[ids[index]] = describe.gate(ids[index])
     end

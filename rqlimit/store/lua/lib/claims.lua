@@ -126,7 +126,11 @@ function claims.requeue(job, changes, delay_ms)
     changes.stray = false
     timers.clear("stray " .. job.id)
   end
+  local has_kept = next(job.header.kept)
   jobs.save(job, changes)
+  if has_kept then
+    jobs.note_kept(job.id, job.header.kept)
+  end
   if delay_ms then
     waiting.put(job, space.take_places(1) + delay_ms * 1000, waiting.delayed)
   else

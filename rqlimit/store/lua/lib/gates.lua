@@ -21,13 +21,14 @@ local encode, decode = has_msgpack and cmsgpack.pack or cjson.encode, has_msgpac
 local known, limits_by_text = {}, {}
 local now, limits
 local current, current_count -- the gates that this call has read
+local latest -- by limit: the last key of a rate that this call has taken from
 local gates = {}
 
 space.on_begin(function()
   for index = 1, current_count or 0 do
     current[index].is_read = false
   end
-  now, limits, current, current_count = space.now, {}, {}, 0
+  now, limits, current, current_count, latest = space.now, {}, {}, 0, {}
 end)
 
 -- Never change the table that this gives.
@@ -157,6 +158,7 @@ function gates.take(gate, cost, place)
   state.used = round(state.used + cost)
   if gate.rate then
     rates.charge(gate, cost, place / 1000)
+    latest[gate.name] = gate.id ~= gate.name and gate or nil
   end
 end
 
@@ -182,6 +184,11 @@ function gates.back_off(gate, resume_at, granted_at)
     rates.back_off(gate, gate.state.retry_at, granted_at)
   end
   gates.drop_hold(gate)
+end
+
+-- "latest:<limit>" names a key of a rate that is in use, for `status` to show when none has jobs waiting.
+function gates.latest_key(name)
+  return space.prefix .. "latest:" .. name
 end
 
 -- "overrides:<limit>" lists the gates that an operator has resized or paused one by one.
@@ -273,6 +280,9 @@ space.on_commit("gates", function()
     end
   end
   write_changes(changes)
+  for name, gate in pairs(latest) do
+    redis.call("SET", gates.latest_key(name), gate.id, "PX", space.digits(gate.window))
+  end
   space.bulk("HSET", GATES, saved)
   space.bulk("HDEL", GATES, deleted)
 end)

@@ -35,11 +35,14 @@ end
 -- Jobs with nothing special about them, in bulk.
 local function add_plain(header, text, arguments, first, count)
   local records, rows, ids, place = {}, {}, {}, space.take_places(count)
-  local line = headers.abbreviate(header, text)
+  local line, big = headers.abbreviate(header, text), header.big
   for index = 1, count do
     local id = arguments[first + 2 * index - 2]
-    records[2 * index - 1], records[2 * index] = id, line .. arguments[first + 2 * index - 1]
+    records[2 * index - 1], records[2 * index] = id, big and line or line .. arguments[first + 2 * index - 1]
     rows[2 * index - 1], rows[2 * index], ids[index] = format("%d", place + index - 1), id, id
+  end
+  if big then
+    redis.call("HSET", jobs.payloads_key, unpack(arguments, first, first + 2 * count - 1))
   end
   space.bulk("HSET", jobs.key, records)
   lanes.push(lanes.of(header), rows, header.batch)
@@ -55,7 +58,7 @@ function intake.add(text, options, arguments, first, count, exceptions)
   local refusal, cause = objection(header, options)
   local option = next(options)
   local is_plain = not option or option == "parent" and not next(options, option)
-  if is_plain and not (refusal or header.big or header.after or header.group and is_shut(header.group)) then
+  if is_plain and not (refusal or header.after or header.group and is_shut(header.group)) then
     return add_plain(header, text, arguments, first, count)
   end
   for index = first, first + 2 * count - 1, 2 do

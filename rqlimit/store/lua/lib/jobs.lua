@@ -7,13 +7,15 @@ local headers = require("headers")
 
 local JOBS = space.prefix .. "jobs"
 local PAYLOADS = space.prefix .. "payloads"
+local KEPT = space.prefix .. "kept"
 local NONE = {}
+local UNKNOWN_SIZE = 29 -- as `big`: all that a Redis value can be
 local TICKET_MARK, TICKET_LENGTH = 1, 15
 local byte, find, sub = string.byte, string.find, string.sub
 
 local known -- by id; false for a job that is gone
 local changed, deleted -- ids to write
-local jobs = { key = JOBS }
+local jobs = { key = JOBS, payloads_key = PAYLOADS }
 
 space.on_begin(function()
   known, changed, deleted = {}, {}, {}
@@ -56,8 +58,18 @@ end
 
 -- A job whose record cannot be read, rebuilt from what its surroundings say, so that it can be failed.
 function jobs.salvage(id, fields)
-  fields.task, fields.big = "unknown", redis.call("HEXISTS", PAYLOADS, id) == 1
+  fields.task, fields.big = "unknown", redis.call("HEXISTS", PAYLOADS, id) == 1 and UNKNOWN_SIZE
+  fields.kept = cjson.decode(redis.call("HGET", KEPT, id) or "{}")
   return jobs.edit({ id = id, header = NONE, payload = "" }, fields)
+end
+
+-- The ordered gates that a job keeps between runs are noted apart too, or a corrupt record would keep them for ever.
+function jobs.note_kept(id, kept)
+  if next(kept) then
+    redis.call("HSET", KEPT, id, cjson.encode(kept))
+  else
+    redis.call("HDEL", KEPT, id)
+  end
 end
 
 function jobs.save(job, changes)
@@ -88,8 +100,11 @@ function jobs.delete(job)
   end
 end
 
--- jobs.delete for ids[first..last], which have no large arguments and no errors. Flush before reading again.
-function jobs.delete_plain(ids, first, last)
+-- jobs.delete for ids[first..last], which have this header and no errors. Flush before reading again.
+function jobs.delete_plain(header, ids, first, last)
+  if header.big then
+    redis.call("HDEL", PAYLOADS, unpack(ids, first, last))
+  end
   local count = #deleted - first + 1
   for index = first, last do
     deleted[count + index] = ids[index]

@@ -29,7 +29,7 @@ local function label_of(header)
     after_time = " " .. header.queue .. " " .. header.task .. "\n",
     ttl = header.result_ttl > 0 and space.digits(header.result_ttl),
     has_ties = has_ties,
-    is_plain = not (has_ties or header.errors or header.big or header.away),
+    is_plain = not (has_ties or header.errors or header.away),
   })
 end
 
@@ -58,7 +58,7 @@ end
 -- outcomes.conclude for the successes of the plain jobs ids[first..last], which have this header.
 function outcomes.succeed_all(header, ids, results, first, last)
   local label = labels[header] or label_of(header)
-  jobs.delete_plain(ids, first, last)
+  jobs.delete_plain(header, ids, first, last)
   record(header, ids, "s" .. label.before_time .. space.now_text .. label.after_time, results, first, last, label.ttl)
 end
 
@@ -86,6 +86,9 @@ local function let_go(job)
   local header, id = job.header, job.id
   for gate, cost in pairs(header.kept) do
     gates.release(gates.get(gate), cost)
+  end
+  if next(header.kept) then
+    jobs.note_kept(id, {})
   end
   if header.unique then
     unmap("unique", header.unique, id)
