@@ -14,6 +14,7 @@ from pathlib import Path
 
 FUNCTIONS = ("enqueue", "exchange", "follow", "inspect", "manage", "watch")
 """Functions stay in Redis until someone deletes them, so only the scripts that may run for every job become one."""
+_ONLY_LOOK = ("inspect",)  # Unless a function says so, Redis refuses it whenever it would refuse a write.
 
 _FOLDER = Path(__file__).with_name("lua")
 _REQUIRE = re.compile(r'^local (\w+) = require\("\1"\)\n', re.MULTILINE)
@@ -44,8 +45,12 @@ def build(name: str, definition: str) -> Script:
     script = Script(definition + "return define(KEYS)(ARGV)\n")
     if name in FUNCTIONS:
         body = definition + _read("lib/function")
-        function = script.function = f"rqlimit_{name}_{_digest(body)[:16]}"
-        script.library = f'#!lua name={function}\n{body}redis.register_function("{function}", call)\n'
+        flags = '"no-writes"' if name in _ONLY_LOOK else ""
+        function = script.function = f"rqlimit_{name}_{_digest(body + flags)[:16]}"
+        script.library = (
+            f"#!lua name={function}\n{body}"
+            f'redis.register_function{{function_name="{function}", callback=call, flags={{{flags}}}}}\n'
+        )
     return script
 
 

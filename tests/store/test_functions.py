@@ -3,7 +3,7 @@
 import pytest
 
 from rqlimit import RedisFull, RedisRefused
-from rqlimit.store import scripts
+from rqlimit.store import results, scripts
 from rqlimit.store.controls import Declaration
 from tests.support.rig import Rig, rate
 
@@ -63,6 +63,27 @@ def test_a_full_server_drains_though_it_refuses_functions(own_server):
         with pytest.raises(RedisFull):
             rig.enqueue()
         assert [rig.fate(job) for job in jobs] == ["succeeded"] * 3
+
+
+@pytest.mark.parametrize("is_loaded", [True, False])
+@pytest.mark.parametrize(("setting", "value"), [("min-replicas-to-write", 1), ("maxmemory", 1)])
+def test_a_job_can_be_inspected_while_writes_are_refused(own_server, setting, value, is_loaded):
+    server = own_server()
+    client = server.client()
+    with Rig(server.url) as rig:
+        rig.declare(slots=Declaration(1), pace=rate(1))
+        job, blocked = rig.enqueue(2, gates={"slots": 1, "pace=a": 1})
+        assert rig.claim() == [job]
+        if is_loaded:
+            rig.fate(job)
+        client.config_set(setting, value)
+        try:
+            standings = [
+                rig.store.run(results.inspect(rig.store, each), patience=0) for each in (job, blocked)
+            ]
+        finally:
+            client.config_set(setting, 0)
+        assert [each.status for each in standings] == ["running", "queued"]
 
 
 def test_a_function_that_fails_halfway_is_not_run_again_as_a_script(own_server):
