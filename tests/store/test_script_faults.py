@@ -101,6 +101,22 @@ def test_a_corrupt_job_gives_up_the_ordered_key_that_it_kept_for_a_retry(rig, de
     assert rig.leftovers() == set()
 
 
+@pytest.mark.parametrize("delay", [0, 50])
+def test_a_corrupt_job_keeps_its_id_until_it_has_failed(rig, delay):
+    rig.declare(turns=Declaration(1, ordered=True))
+    named = rig.submission(Placing(named=True), gates={"turns=a": 1})
+    bad, behind = rig.submit([named, rig.submission(gates={"turns=a": 1})])
+    assert rig.claim() == [bad]
+    rig.exchange(reports=[report("retry", bad, ERROR, delay=delay)])
+    spoil(rig, bad)
+    rig.submit([named])
+    rig.advance(60)
+    assert (rig.claim(), rig.fate(bad)) == ([behind], "CorruptJob")
+    rig.exchange(succeeded=[behind])
+    assert rig.manage("purge", "", bad) == [1]
+    assert rig.leftovers() == set()
+
+
 def test_a_lease_ends_despite_a_corrupt_claim_and_a_corrupt_permit(rig):
     rig.declare(slots=Declaration(1))
     [job] = rig.enqueue(gates={"slots": 1})

@@ -43,6 +43,11 @@ function jobs.get(id)
   return known[id]
 end
 
+-- A corrupt record counts: its job has its place in line, and what it kept, until it has been failed.
+function jobs.exists(id)
+  return known[id] or redis.call("HEXISTS", JOBS, id) == 1
+end
+
 -- Change header fields in memory. `false` removes one.
 function jobs.edit(job, changes)
   local fields = {}

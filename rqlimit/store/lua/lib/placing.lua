@@ -95,7 +95,7 @@ end
 -- Returns nothing if the job is enqueued under its own id, and otherwise a code and a detail.
 function placing.add(job, payload, options)
   local header, id = job.header, job.id
-  if options.named and (jobs.get(id) or redis.call("EXISTS", space.prefix .. "outcome:" .. id) == 1
+  if options.named and (jobs.exists(id) or redis.call("EXISTS", space.prefix .. "outcome:" .. id) == 1
       or header.group and redis.call("HEXISTS", groups.key("members", header.group), id) == 1) then
     return
   end
