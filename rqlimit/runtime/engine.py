@@ -63,6 +63,7 @@ class Engine(Exchanger):
         self._profiles: dict[bytes, Profile] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
         self._errands: dict[asyncio.Task[None], list[Run]] = {}
+        self._fetches: dict[Run, asyncio.Task[None]] = {}
         self._tally = Tally(self.store, host.worker)
         self._absences = Absences(self.report)
         self._coroutines = CoroutineExecutor(self._finish)
@@ -261,7 +262,7 @@ class Engine(Exchanger):
         while lacking:
             count = exchanges.how_many_fit(sum(screening.stored_apart(run).values()) for run in lacking)
             page, lacking = lacking[:count], lacking[count:]
-            self._start_errand(self._fetch_and_launch(page), page)
+            self._fetches |= dict.fromkeys(page, self._start_errand(self._fetch_and_launch(page), page))
 
     def _launch(self, run: Run) -> None:
         if not screening.screen(run):
@@ -300,14 +301,17 @@ class Engine(Exchanger):
             run.release(unused=True)
             self._finish(run)
 
-    def _start_errand(self, work: Coroutine[Any, Any, None], runs: list[Run]) -> None:
+    def _start_errand(self, work: Coroutine[Any, Any, None], runs: list[Run]) -> asyncio.Task[None]:
         """The work must finish these runs or pass them on, and not await anything after that."""
         errand = asyncio.create_task(work)
         self._errands[errand] = runs
         errand.add_done_callback(self._end_errand)
+        return errand
 
     def _end_errand(self, errand: asyncio.Task[None]) -> None:
         runs = self._errands.pop(errand)
+        for run in runs:
+            self._fetches.pop(run, None)
         if errand.cancelled():  # Stopped while it waited for a process, or the program is ending.
             for run in runs:
                 run.release()
@@ -336,10 +340,22 @@ class Engine(Exchanger):
         if run.stop:
             return
         run.interrupt(stop)
+        if (fetch := self._fetches.pop(run, None)) and not fetch.done():
+            self._stop_fetching(run, fetch)
+            return
         self._processes.kill(run)
         if timer := self._timers.get(run):
             timer.cancel()
         self._timers[run] = self.loop.call_later(STOP_SECONDS, self.on_stuck, run)
+
+    def _stop_fetching(self, run: Run, fetch: asyncio.Task[None]) -> None:
+        """It has not begun, so it ends now, however long Redis takes. The fetch goes on for the others."""
+        page = self._errands[fetch]
+        page.remove(run)
+        if not page:
+            fetch.cancel()
+        run.release(unused=True)
+        self._finish(run)
 
     def stop_all(self) -> None:
         for run in list(self.runs.values()):

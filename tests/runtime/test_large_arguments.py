@@ -7,9 +7,10 @@ import random
 import pytest
 
 import rqlimit
-from rqlimit import App, TaskFailed, Worker
+from rqlimit import App, JobCancelled, TaskFailed, Worker
 from rqlimit._app import apps
 from rqlimit.store import exchanges
+from rqlimit.store.request import Request
 from tests.support.servers import wait_until
 
 SIZES = [10, 2040, 2050, 4095, 4096, 70_000, 1_500_000]
@@ -99,3 +100,32 @@ async def test_jobs_whose_arguments_are_refused_go_back_and_use_no_attempt(own_s
         await asyncio.to_thread(wait_until, lambda: "errorstat_WRONGTYPE" in client.info("errorstats"))
         client.rename("aside", payloads)
         assert await asyncio.gather(*(job.aresult(timeout=30) for job in jobs)) == [(5000, 1)] * 3
+
+
+@pytest.mark.real_redis
+@pytest.mark.parametrize("count", [1, 3])
+async def test_a_job_stops_without_waiting_for_its_arguments(app, redis_client, monkeypatch, count):
+    """It would else pass for a function that refuses to stop, and cost its worker's process."""
+
+    @app.task
+    async def measure(blob: bytes) -> int:
+        return len(blob)
+
+    is_fetching, go_on, fetch = asyncio.Event(), app.store.key("go-on"), exchanges.large_payloads
+
+    def stalling(store, jobs):
+        is_fetching.set()
+        yield Request(("BLPOP", go_on, 60), blocks_seconds=60)
+        return (yield from fetch(store, jobs))
+
+    monkeypatch.setattr(exchanges, "large_payloads", stalling)
+    cancelled, *others = rqlimit.enqueue_many(measure.prepare(bytes(5000)) for _ in range(count))
+    async with Worker(app):
+        await is_fetching.wait()
+        await cancelled.acancel()
+        try:
+            with pytest.raises(JobCancelled):
+                await cancelled.aresult(timeout=10)
+        finally:
+            redis_client.rpush(go_on, "")
+        assert [await job.aresult(timeout=30) for job in others] == [5000] * len(others)
