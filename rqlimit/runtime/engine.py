@@ -18,6 +18,7 @@ from rqlimit._exchanger import LISTEN_SECONDS, Exchanger
 from rqlimit.runtime import logs, screening, verdicts
 from rqlimit.runtime.absences import Absences
 from rqlimit.runtime.coroutines import CoroutineExecutor
+from rqlimit.runtime.errands import Errands, stored_apart
 from rqlimit.runtime.host import Host
 from rqlimit.runtime.logs import log
 from rqlimit.runtime.planner import Planner, QueueSelector
@@ -62,8 +63,7 @@ class Engine(Exchanger):
         self._planner = Planner(self.store, settings, selector)
         self._profiles: dict[bytes, Profile] = {}
         self._timers: dict[Run, asyncio.TimerHandle] = {}
-        self._errands: dict[asyncio.Task[None], list[Run]] = {}
-        self._fetches: dict[Run, asyncio.Task[None]] = {}
+        self._errands = Errands(self.store, self._launch_fetched, self._finish)
         self._tally = Tally(self.store, host.worker)
         self._absences = Absences(self.report)
         self._coroutines = CoroutineExecutor(self._finish)
@@ -255,67 +255,25 @@ class Engine(Exchanger):
         lacking = []
         for run in screening.in_batches(runs):
             self.runs[run.job_id] = run
-            if screening.stored_apart(run):
+            if stored_apart(run):
                 lacking.append(run)
             else:
                 self._launch(run)
-        while lacking:
-            count = exchanges.how_many_fit(sum(screening.stored_apart(run).values()) for run in lacking)
-            page, lacking = lacking[:count], lacking[count:]
-            self._fetches |= dict.fromkeys(page, self._start_errand(self._fetch_and_launch(page), page))
+        self._errands.fetch(lacking)
+
+    def _launch_fetched(self, runs: list[Run]) -> None:
+        for run in runs:
+            self._launch(run)
+        self._wake_executors()
 
     def _launch(self, run: Run) -> None:
         if not screening.screen(run):
             self._finish(run)
         elif run.profile.is_isolated:
-            self._start_errand(self._isolate(run), [run])
+            self._errands.execute(run, self._processes.execute)
         else:
             self._start_clock(run)
             (self._coroutines if run.profile.is_async else self._threads).backlog.append(run)
-
-    async def _fetch_and_launch(self, runs: list[Run]) -> None:
-        sizes = {item: size for run in runs for item, size in screening.stored_apart(run).items()}
-        fetch = exchanges.large_payloads(self.store, [(item.job_id, size) for item, size in sizes.items()])
-        try:
-            payloads = await self.store.arun(fetch)
-        except Exception as error:
-            return await self._hand_back(runs, error)
-        for item, payload in zip(sizes, payloads, strict=True):
-            item.payload = payload
-        for run in runs:
-            self._launch(run)
-        return self._wake_executors()
-
-    async def _isolate(self, run: Run) -> None:
-        try:
-            await self._processes.execute(run)
-        except Exception as error:
-            return await self._hand_back([run], error)
-        return self._finish(run)
-
-    async def _hand_back(self, runs: list[Run], error: Exception) -> None:
-        for run in runs:
-            log.warning("job could not be started, and is handed back", job_id=run.job_id, error=str(error))
-        await asyncio.sleep(0.5)
-        for run in runs:
-            run.release(unused=True)
-            self._finish(run)
-
-    def _start_errand(self, work: Coroutine[Any, Any, None], runs: list[Run]) -> asyncio.Task[None]:
-        """The work must finish these runs or pass them on, and not await anything after that."""
-        errand = asyncio.create_task(work)
-        self._errands[errand] = runs
-        errand.add_done_callback(self._end_errand)
-        return errand
-
-    def _end_errand(self, errand: asyncio.Task[None]) -> None:
-        runs = self._errands.pop(errand)
-        for run in runs:
-            self._fetches.pop(run, None)
-        if errand.cancelled():  # Stopped while it waited for a process, or the program is ending.
-            for run in runs:
-                run.release()
-                self._finish(run)
 
     def _start_clock(self, run: Run) -> None:
         if (timeout := run.definition.timeout) and not run.stop:
@@ -340,22 +298,12 @@ class Engine(Exchanger):
         if run.stop:
             return
         run.interrupt(stop)
-        if (fetch := self._fetches.pop(run, None)) and not fetch.done():
-            self._stop_fetching(run, fetch)
+        if self._errands.withdraw(run):
             return
         self._processes.kill(run)
         if timer := self._timers.get(run):
             timer.cancel()
         self._timers[run] = self.loop.call_later(STOP_SECONDS, self.on_stuck, run)
-
-    def _stop_fetching(self, run: Run, fetch: asyncio.Task[None]) -> None:
-        """It has not begun, so it ends now, however long Redis takes. The fetch goes on for the others."""
-        page = self._errands[fetch]
-        page.remove(run)
-        if not page:
-            fetch.cancel()
-        run.release(unused=True)
-        self._finish(run)
 
     def stop_all(self) -> None:
         for run in list(self.runs.values()):

@@ -27,11 +27,6 @@ def in_batches(runs: Iterable[Run]) -> list[Run]:
     return [items[0] for items in batches.values()]
 
 
-def stored_apart(run: Run) -> dict[Run, int]:
-    """Those of the run's jobs whose arguments must be fetched, and the most bytes that each will take."""
-    return {item: 1 << big for item in run.items or (run,) if (big := item.profile.header.big)}
-
-
 def screen(run: Run) -> bool:
     """Whether the run may go ahead. If not, its jobs have their endings, and have spent no quota."""
     items = run.items or (run,)

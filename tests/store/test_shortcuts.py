@@ -97,7 +97,8 @@ def exchange(rig, choose, running):
 
 
 def save(rig, running):
-    dumps = {key: rig.redis.dump(key) for key in rig.redis.keys(rig.key("*"))}
+    keys = rig.redis.keys(rig.key("*"))
+    dumps = {key: dump for key in keys if (dump := rig.redis.dump(key))}  # It may have expired since.
     return dumps, copy.deepcopy((rig.numbers, running))
 
 
