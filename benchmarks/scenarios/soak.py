@@ -56,7 +56,7 @@ def _soak(trial: Trial, seconds: float) -> dict[str, list[float]]:
         number = next(rounds)
         _round(number)
         time.sleep(max(start + number * ROUND_SECONDS - time.monotonic(), 0))
-        while len(workers) < min(SAMPLES * (time.monotonic() - start) / seconds, SAMPLES):
+        while len(workers) < min(int(SAMPLES * (time.monotonic() - start) / seconds), SAMPLES):
             workers.append(sum(process.memory_info().rss for process in trial.worker_processes()) / MEGABYTE)
             redis.append(trial.redis_bytes() / MEGABYTE)
             client.append(psutil.Process().memory_info().rss / MEGABYTE)
