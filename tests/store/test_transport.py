@@ -206,6 +206,8 @@ def test_durable_requests_wait_for_replicas(run, own_server):
     error = unavailable(run, connect(url, 2), count("n", durable=True), patience=0)
     assert error.sent
     replica = own_server("--replicaof", "127.0.0.1", primary.port)
+    # A primary counts no offsets until its first replica has come, so WAIT says nothing of writes before that.
+    wait_until(lambda: replica.client().info("replication")["master_link_status"] == "up", "the first sync")
     assert run(connect(url), count("m", durable=True)) == int(replica.client().get("m"))
 
 
