@@ -103,6 +103,7 @@ class Definition:
         self.tolls = [self._toll(use) for use in uses]
         self.batch = self._batching(*batch, uses) if batch else None
         self.schedule = schedule_of(settings)
+        self.must_not_overlap = bool(self.schedule) and not settings.get("overlap")
         if self.schedule:
             self._refuse_arguments()
 

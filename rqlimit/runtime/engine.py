@@ -219,10 +219,9 @@ class Engine(Exchanger):
             text, _, payload = claims[index + 1].partition(b"\n")
             profile = profiles.get(text) or self._profile(claims[index + 1])
             run = Run(self, job_id, profile, payload, token + index // 3, grant, claims[index + 2])
-            if profile.header.gates:
-                holds_slots = holds_slots or profile.holds_slots
-                if profile.most_at_once < self.most_jobs:
-                    self.most_jobs = profile.most_at_once
+            holds_slots = holds_slots or profile.holds_slots
+            if profile.most_at_once < self.most_jobs:
+                self.most_jobs = profile.most_at_once
             if profile.is_ordinary:
                 runs[job_id] = run
                 (coroutines if profile.is_async else threads).append(run)

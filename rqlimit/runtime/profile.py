@@ -43,7 +43,8 @@ class Profile:
         self.most_at_once = MOST_JOBS // (1 + sum("=" in gate for gate in header.gates))
         """How many such jobs keep one exchange short. Each may have keys of its own for Redis to read."""
         self.held_gates = frozenset(slots)
-        self.holds_slots = bool(slots) or header.capped
+        self.holds_slots = bool(slots) or header.capped or bool(definition and definition.must_not_overlap)
+        """It must have stopped by the time that its lease ends. A schedule's turn is a slot too."""
 
         self.is_async = definition is not None and definition.is_async
         self.is_isolated = definition is not None and (

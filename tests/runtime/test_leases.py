@@ -115,6 +115,30 @@ def test_jobs_that_hold_slots_stop_before_another_worker_gets_them(project, prox
     assert project.wait_for("recovered")[0]["pid"] in [each.pid for each in worker.children()]
 
 
+@pytest.mark.parametrize("fault", ["partition", "frozen supervisor"])
+def test_a_scheduled_job_stops_before_it_runs_again_elsewhere(project, proxy, fault):
+    project.tasks("""
+        @task(every="100ms")
+        async def sweep():
+            record("sweep", step="start")
+            try:
+                await await_for("end")
+            finally:
+                record("sweep", step="end")
+    """)
+    worker = project.worker(*LEASE, "--url", proxy.url)
+    project.wait_for("sweep")
+    project.worker(*LEASE).ready()
+
+    with frozen(worker.process) if fault == "frozen supervisor" else frozen():
+        if fault == "partition":
+            proxy.partition()
+        steps = [event["step"] for event in project.wait_for("sweep", 2)]
+    proxy.heal()
+    project.open("end")
+    assert steps[:2] == ["start", "end"]
+
+
 def test_on_disconnect_continue_runs_on_and_its_late_result_changes_nothing(project, proxy):
     tasks = project.tasks(HOLDERS)
     job = tasks.stubborn.enqueue("held")
