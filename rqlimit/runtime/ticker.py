@@ -103,7 +103,7 @@ class _Entry:
         self._is_skipping = False
         template = task._template
         definition = template.definition
-        overlap = bool(definition.settings.get("overlap"))
+        overlap = not definition.must_not_overlap
         facts = f"{schedule.description} {overlap} ".encode() + template.header.encode()
         kin = [name for name, other in task.app.definitions.items() if other.module == definition.module]
         self._proposal = Proposal(

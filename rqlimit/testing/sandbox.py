@@ -104,7 +104,7 @@ class Sandbox:
             end = max([self._memory.micros, *places]) + micros
             for moment, task in _ticks(self._memory.micros, end) if schedules else ():
                 await self._run_until(moment, crew)
-                if task.app.definitions[task.name].settings.get("overlap") or not self.enqueued(task):
+                if not (task.app.definitions[task.name].must_not_overlap and self.enqueued(task)):
                     task.enqueue()
             await self._run_until(end, crew)
             return crew.jobs_started

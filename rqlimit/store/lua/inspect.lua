@@ -27,7 +27,7 @@ if job and not outcome then
   worker = status == "running" and is_full and claims.owner(id)
 elseif not outcome then
   -- A corrupt record waits until a worker comes to fail it.
-  return redis.call("HEXISTS", jobs.key, id) == 1 and { "queued", "", "", "", "", {} } or {}
+  return jobs.exists(id) and { "queued", "", "", "", "", {} } or {}
 end
 return {
   status,

@@ -17,7 +17,7 @@ space.allow_when_full()
 for index = 2, #ARGV, 2 do
   local id, group = ARGV[index], ARGV[index + 1]
   local reply = redis.call("GET", space.prefix .. "outcome:" .. id)
-  if not reply and redis.call("HEXISTS", jobs.key, id) == 1 then
+  if not reply and jobs.exists(id) then
     watchers.subscribe(id, reader)
     reply = 0
   end
