@@ -194,7 +194,9 @@ async def test_the_bulk_commands_and_the_doctor_work_from_python(project):
     assert app.retry_jobs(error="ValueError") == 1
     assert app.cancel_jobs(reason="enough", status="queued") == 1
     assert first.status() == "cancelled"
-    assert [each.check for each in await app.adoctor()] == [each.check for each in app.doctor()]
+    awaited, blocking = await app.adoctor(), app.doctor()
+    assert [each.check for each in awaited] == [each.check for each in blocking]
+    assert {each.check for each in awaited if each not in blocking} <= {"latency"}  # It is measured anew.
     assert (app.purge_jobs(error="ValueError"), await app.apurge_jobs(error="KeyError")) == (0, 2)
     assert not app.jobs()
 
